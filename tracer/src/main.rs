@@ -1,66 +1,11 @@
-//! ibtrace: traces the libibverbs, libcuda and NCCL calls of a job, and shows where it diverged.
-//!
-//! Data flows one way: `capture` and `host` make the records of `trace`, `analysis` turns records
-//! into a report, and `output` shows both. `commands` wires them together.
-
-mod analysis;
-mod capture;
-mod catalog;
-mod cli;
-mod commands;
-mod host;
-mod outfile;
-mod output;
-mod trace;
+//! The `ibtrace` command.
 
 use std::process::ExitCode;
-
-use capture::launch::CannotRun;
-use clap::Parser;
-use cli::{Cli, Command};
-use commands::exit;
 
 /// Records are made on some threads and freed on another, which the C library's allocator does slowly.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
-        Err(error) => {
-            let _ = error.print();
-            // With a command, every code but 125 could be taken for the command's own.
-            let launching = std::env::args_os()
-                .nth(1)
-                .is_some_and(|first| first.as_encoded_bytes().starts_with(b"-"))
-                && std::env::args_os().any(|word| word == "--");
-            return if error.use_stderr() {
-                exit::failure(launching)
-            } else {
-                exit::DONE
-            }
-            .into();
-        }
-    };
-    let outcome = match &cli.command {
-        None => commands::trace::run(&cli.trace),
-        Some(Command::Snapshot(options)) => commands::snapshot::run(options),
-        Some(Command::Explain(options)) => commands::explain::run(options),
-        Some(Command::Reference(options)) => commands::reference::run(options),
-        Some(Command::Diff(options)) => commands::diff::run(options),
-        Some(Command::Compare(options)) => commands::compare::run(options),
-        Some(Command::Check(options)) => commands::check::run(options),
-        Some(Command::Export(options)) => commands::export::run(options),
-        Some(Command::Rules(options)) => commands::rules::run(options),
-        Some(Command::Completions(options)) => commands::manual::completions(options),
-        Some(Command::Manual(options)) => commands::manual::pages(options),
-        Some(Command::Schema) => commands::print(&trace::schema()).map(|()| exit::DONE),
-    };
-    ExitCode::from(outcome.unwrap_or_else(|error| {
-        output::terminal::status(format!("{error:#}"));
-        error.downcast_ref().map_or(
-            exit::failure(!cli.trace.job.is_empty()),
-            CannotRun::exit_code,
-        )
-    }))
+    ibtrace::main()
 }
