@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::trace::surroundings::Limit;
+use crate::trace::{Status, surroundings::Limit};
 
 /// `64 KiB`, `1.5 MiB`, `100 bytes`.
 pub fn bytes(count: u64) -> String {
@@ -22,6 +22,13 @@ pub fn counted(count: u64, noun: &str) -> String {
         _ => "s",
     };
     format!("{count} {noun}{ending}")
+}
+
+/// `was killed by SIGKILL` and `were killed by SIGKILL`: how one process ended, and how several did.
+pub fn ended(status: Status) -> (String, String) {
+    let one = status.to_string();
+    let many = one.replacen("was ", "were ", 1);
+    (one, many)
 }
 
 /// `0.5 s`, `12 s`.

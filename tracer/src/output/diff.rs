@@ -258,11 +258,7 @@ impl Page {
     }
 
     fn first_divergence(&mut self, diff: &Diff) {
-        let Some(first) = diff
-            .differences
-            .first()
-            .filter(|it| !it.kind.is_configuration())
-        else {
+        let Some(first) = diff.first_divergence() else {
             return;
         };
         self.heading(format!("first divergence{}", first.place()));

@@ -58,6 +58,13 @@ pub struct Diff<'a> {
     pub timing: Vec<Timing>,
 }
 
+impl Diff<'_> {
+    /// `None` if the runs differ in nothing but their configuration.
+    pub fn first_divergence(&self) -> Option<&Difference> {
+        (self.differences.first()).filter(|it| !it.kind.is_configuration())
+    }
+}
+
 #[derive(Serialize)]
 pub struct Side<'a> {
     pub name: String,

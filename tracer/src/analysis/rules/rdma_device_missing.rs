@@ -23,17 +23,23 @@ pub static RULE: Rule = Rule {
             Slurm,
             "check `ibv_devices` on the node; in an enroot container, set `MELLANOX_VISIBLE_DEVICES=all`",
         ),
-        Fix::Under(Docker, "add `--device /dev/infiniband --ulimit memlock=-1`"),
-        Fix::Under(
-            Kubernetes,
-            "request the RDMA device plugin's resource in the container's limits",
-        ),
+        IN_DOCKER,
+        IN_KUBERNETES,
     ],
     scene: Some(|scene| reach::in_trace(scene, diagnosis)),
     preflight: Some(|preflight| reach::in_check(preflight, diagnosis)),
     log: Some(log),
     ..Rule::BLANK
 };
+
+pub(super) const IN_DOCKER: Fix =
+    Fix::Under(Docker, "add `--device /dev/infiniband --ulimit memlock=-1`");
+pub(super) const IN_KUBERNETES: Fix = Fix::Under(
+    Kubernetes,
+    "request the RDMA device plugin's resource in the container's limits",
+);
+pub(super) const WIDEN_FILTER: &str =
+    "`unset NCCL_IB_HCA`, or give it names that `ibv_devices` lists";
 
 fn diagnosis(kind: Obstacle, evidence: Vec<String>) -> Option<Diagnosis> {
     let diagnosis = match kind {
@@ -43,7 +49,7 @@ fn diagnosis(kind: Obstacle, evidence: Vec<String>) -> Option<Diagnosis> {
         ),
         Obstacle::Filtered => RULE
             .says(Proven, "NCCL_IB_HCA leaves no port to use")
-            .fix("`unset NCCL_IB_HCA`, or give it names that `ibv_devices` lists"),
+            .fix(WIDEN_FILTER),
         Obstacle::NoDevice => RULE
             .says(Possible, "the process found no RDMA device")
             .settle("ibv_devices"),

@@ -2,7 +2,10 @@
 
 use ibtrace_collective::plan::Step;
 
-use super::prelude::*;
+use super::{
+    prelude::*,
+    rdma_device_missing::{IN_DOCKER, IN_KUBERNETES, WIDEN_FILTER},
+};
 use crate::{
     analysis::reach::{self, Obstacle},
     trace::{Family, GapKind},
@@ -23,11 +26,8 @@ pub static RULE: Rule = Rule {
             Slurm,
             "in an enroot container, set `MELLANOX_VISIBLE_DEVICES=all`",
         ),
-        Fix::Under(Docker, "add `--device /dev/infiniband --ulimit memlock=-1`"),
-        Fix::Under(
-            Kubernetes,
-            "request the RDMA device plugin's resource in the container's limits",
-        ),
+        IN_DOCKER,
+        IN_KUBERNETES,
     ],
     scene: Some(scene),
     preflight: Some(preflight),
@@ -40,9 +40,7 @@ const CAUSE: &str = "the job's data goes over TCP, although this host has RDMA";
 fn diagnosis(confidence: crate::trace::Confidence, kind: Option<Obstacle>) -> Diagnosis {
     let remedy = match kind {
         Some(Obstacle::Disabled) => "unset NCCL_IB_DISABLE and NCCL_NET, also in nccl.conf",
-        Some(Obstacle::Filtered) => {
-            "`unset NCCL_IB_HCA`, or give it names that `ibv_devices` lists"
-        }
+        Some(Obstacle::Filtered) => WIDEN_FILTER,
         Some(Obstacle::NoLibrary | Obstacle::NoProvider) => {
             "where the job runs, `apt-get install libibverbs1 ibverbs-providers`"
         }

@@ -220,9 +220,8 @@ fn behind(
     holdup.doing = match reason {
         Reason::Gone => {
             let status = process.exit.as_ref().map(|exit| exit.status);
-            let status = status.unwrap_or_default().to_string();
-            let many = status.replacen("was ", "were ", 1);
-            format!("{} without making that call", with(&status, &many))
+            let (one, many) = words::ended(status.unwrap_or_default());
+            format!("{} without making that call", with(&one, &many))
         }
         Reason::Closed => with(
             "has closed the communicator",

@@ -9,7 +9,10 @@ use super::{
     holdup::{Reason, subject},
     posture::{self, Posture},
 };
-use crate::{analysis::scene::Scene, trace::Mode};
+use crate::{
+    analysis::{scene::Scene, words},
+    trace::Mode,
+};
 
 /// Ranks that are doing the same.
 #[derive(Debug, Serialize)]
@@ -51,10 +54,7 @@ pub fn fold(scene: &Scene, standstill: &Standstill) -> Vec<Whereabouts> {
             (Some(what), ..) if standstill.is_overdue(index) => waits(what),
             (_, Some(Posture::Waiting(call)), _) => waits(&call),
             (_, Some(Posture::Elsewhere(place)), _) => is(&place.words),
-            (.., Some(exit)) => {
-                let status = exit.status.to_string();
-                (status.clone(), status.replacen("was ", "were ", 1))
-            }
+            (.., Some(exit)) => words::ended(exit.status),
             (Some(what), ..) => is(&format!("briefly in {what}")),
             _ if process.calls == 0 => is("somewhere that could not be read"),
             _ => is("in no traced call"),

@@ -14,11 +14,7 @@ const MAX_SECTIONS: usize = 64;
 const MAX_ROWS: usize = 200;
 
 pub fn first_divergence(html: &mut Markup, diff: &Diff, names: [&str; 2]) {
-    let Some(first) = diff
-        .differences
-        .first()
-        .filter(|it| !it.kind.is_configuration())
-    else {
+    let Some(first) = diff.first_divergence() else {
         return;
     };
     html.element("h2", "First divergence");
