@@ -24,7 +24,7 @@ use group::Group;
 use network::Network;
 pub use wait::Abort;
 
-use crate::plan::{Settings, Transport};
+use crate::plan::Settings;
 use crate::{Buffers, DataType, Error, Operation};
 
 /// One rank's place in a job.
@@ -33,7 +33,6 @@ use crate::{Buffers, DataType, Error, Operation};
 pub struct Communicator {
     rank: usize,
     size: usize,
-    transport: Transport,
     choice: String,
     check_collectives: bool,
     abort: Abort,
@@ -69,10 +68,6 @@ impl Communicator {
         Ok(Self {
             rank,
             size,
-            transport: match fabric.device {
-                Some(_) => Transport::Verbs,
-                None => Transport::Tcp,
-            },
             choice: fabric.choice.clone(),
             check_collectives: settings.check_collectives,
             abort,
@@ -88,11 +83,6 @@ impl Communicator {
     /// How many ranks the job has.
     pub fn size(&self) -> usize {
         self.size
-    }
-
-    /// The transport, which is the same for all ranks.
-    pub fn transport(&self) -> Transport {
-        self.transport
     }
 
     /// The transport with its port or interface, and why it was chosen, on one line.

@@ -66,7 +66,7 @@ pub(crate) const FIFO_BYTES: usize = 128 << 10;
 /// They are NCCL's: the FIFO, and the buffers of its Simple, LL and LL128 protocols. The engine
 /// sends nothing through the last two, but must meet the same limits. A connection for sends and
 /// receives leaves them out.
-pub fn registrations() -> [usize; 4] {
+pub(crate) fn registrations() -> [usize; 4] {
     [FIFO_BYTES, SLOTS * SLOT_BYTES, 524_288, 4_915_200]
 }
 
