@@ -30,6 +30,12 @@ pub fn tests() -> Vec<Test> {
         ),
         Test::new("redaction_reaches_every_format", &[], redacted),
         Test::new("cut_off_trace_says_so", &[], cut_off),
+        Test::new("no_input_is_overwritten", &[], inputs_stay),
+        Test::new(
+            "compression_that_cannot_end_is_an_error",
+            &[Need::Program("prlimit")],
+            no_room_for_the_end,
+        ),
         Test::new("wrong_calls", &[Need::Program("script")], wrong_calls),
         Test::new("wrong_live_calls_start_no_job", PROBES, wrong_live_calls),
     ]
@@ -214,6 +220,41 @@ fn cut_off(scratch: &Scratch) -> Result<()> {
             export(scratch, format, &["a.jsonl"])?.contains("cut-off"),
             "{format}"
         );
+    }
+    Ok(())
+}
+
+fn inputs_stay(scratch: &Scratch) -> Result<()> {
+    recorded(scratch, "memlock", "a", "7")?;
+    fs::create_dir_all(scratch.path("runs/0/1"))?;
+    fs::rename(scratch.path("a.jsonl"), scratch.path("runs/0/1/a"))?;
+    let before = fs::read(scratch.path("runs/0/1/a"))?;
+    for inputs in ["runs", "runs/0/../0", "- <runs/0/1/a"] {
+        let script = format!("$IBTRACE export -f chrome -o runs/0/1/a {inputs}");
+        let run = scratch.run("over", &mut job::shell(&script))?;
+        job::expect_message(&run.expect_code(2)?, &["another name"])?;
+    }
+    assert_eq!(fs::read(scratch.path("runs/0/1/a"))?, before);
+    // An earlier export is no input, and may be made again.
+    for _ in 0..2 {
+        export(scratch, "parquet", &["-o", "runs/0/1/table", "runs"])?;
+    }
+    Ok(())
+}
+
+/// All fits but the last byte, which the compression writes as it ends.
+fn no_room_for_the_end(scratch: &Scratch) -> Result<()> {
+    recorded(scratch, "memlock", "a", "7")?;
+    for format in ["jsonl", "chrome", "otlp", "parquet"] {
+        for file in ["out.zst", "out.gz"] {
+            export(scratch, format, &["-o", file, "a.jsonl"])?;
+            let room = fs::metadata(scratch.path(file))?.len() - 1;
+            let script = format!(
+                "trap '' XFSZ; prlimit --fsize={room} $IBTRACE export -f {format} -o {file} a.jsonl"
+            );
+            let run = scratch.run("short", &mut job::shell(&script))?;
+            job::expect_message(&run.expect_code(2)?, &["has room"])?;
+        }
     }
     Ok(())
 }

@@ -2,19 +2,18 @@
 
 use std::{
     fs::File,
-    io::{self, BufWriter, IsTerminal, Write},
+    io::{self, IsTerminal, Write},
     os::fd::AsFd,
     path::PathBuf,
 };
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use flate2::{Compression, write::GzEncoder};
 
 use crate::{
     outfile::Access,
     output::export::{
-        Exporter,
+        Exporter, Output,
         chrome::Chrome,
         json,
         metrics::{self, Metrics},
@@ -127,20 +126,11 @@ impl Target {
         })
     }
 
-    fn create(&self, access: Access) -> io::Result<impl Write + Send + use<>> {
+    fn create(&self, access: Access) -> io::Result<Output> {
         let file = match &self.path {
             Some(path) => access.create(path)?,
             None => File::from(io::stdout().as_fd().try_clone_to_owned()?),
         };
-        let ending = self
-            .path
-            .as_ref()
-            .and_then(|path| path.extension()?.to_str());
-        let out: Box<dyn Write + Send> = match ending {
-            Some("zst") => Box::new(zstd::Encoder::new(file, 1)?.auto_finish()),
-            Some("gz") => Box::new(GzEncoder::new(file, Compression::fast())),
-            _ => Box::new(file),
-        };
-        Ok(BufWriter::with_capacity(1 << 16, out))
+        Output::new(file, self.path.as_deref())
     }
 }

@@ -6,9 +6,8 @@ mod watch;
 
 use std::{
     collections::HashSet,
-    fs,
     io::{self, BufWriter, Seek},
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::Arc,
     time::Duration,
 };
@@ -118,23 +117,13 @@ fn is_broken_pipe(error: &(dyn std::error::Error + 'static)) -> bool {
         .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-/// Whether `file`, a canonical path, is one of `inputs`, or a trace or a log in one of them.
-fn is_among(file: &Path, inputs: &[PathBuf]) -> bool {
-    let has_records =
-        || fs::File::open(file).is_ok_and(|opened| reader::read(opened, drop).is_ok());
-    let holds =
-        |input: PathBuf| input == file || (file.parent() == Some(input.as_path()) && has_records());
-    file.is_file() && inputs.iter().flat_map(fs::canonicalize).any(holds)
-}
-
 fn export(options: &Options) -> Result<()> {
     let path = options
         .output
         .clone()
         .filter(|path| path.as_os_str() != "-");
-    let written = path.as_ref().and_then(|path| fs::canonicalize(path).ok());
     ensure!(
-        !written.is_some_and(|file| is_among(&file, &options.paths)),
+        !(path.as_ref()).is_some_and(|path| load::would_read(path, &options.paths)),
         "-o names a file that is being exported; give it another name"
     );
     let ledger = Arc::new(Ledger::default());

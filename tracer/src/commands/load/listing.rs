@@ -33,9 +33,8 @@ impl Listing {
     pub fn of(paths: &[PathBuf]) -> Result<Self> {
         let (mut listing, mut places) = (Self::default(), HashMap::new());
         let mut place = |file: PathBuf| {
-            let identity = file.metadata().map(|it| (it.dev(), it.ino()));
             *places
-                .entry(identity.map_err(|_| file.clone()))
+                .entry(identity(&file).ok_or_else(|| file.clone()))
                 .or_insert_with(|| {
                     listing.files.push(file);
                     listing.files.len() - 1
@@ -59,6 +58,11 @@ impl Listing {
         }
         Ok(listing)
     }
+}
+
+/// Equal for all the names of one file.
+pub fn identity(file: &Path) -> Option<(u64, u64)> {
+    file.metadata().ok().map(|it| (it.dev(), it.ino()))
 }
 
 /// The files in a folder, or if it has none, those in its folders.

@@ -4,6 +4,7 @@ mod listing;
 mod parallel;
 
 use std::{
+    fs::File,
     io::{BufWriter, IsTerminal, Seek},
     mem,
     path::{Path, PathBuf},
@@ -11,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use listing::Listing;
+use listing::{Listing, identity};
 use parallel::Event;
 
 use crate::{
@@ -110,6 +111,22 @@ pub fn redacted(paths: &[PathBuf], mut each: impl FnMut(Record)) -> Result<()> {
     let mut filter = redactor.into_filter();
     let each = |record| filter.apply(&record).into_iter().for_each(&mut each);
     reader::read(spool.context(NO_ROOM)?, each).context(NO_ROOM)
+}
+
+/// Whether `file` is one of `paths`, standard input among them, or a trace or a log in their folders.
+pub fn would_read(file: &Path, paths: &[PathBuf]) -> bool {
+    let is_it = |input: &PathBuf| {
+        let is_standard = input.as_os_str() == "-";
+        let input = if is_standard {
+            Path::new("/proc/self/fd/0")
+        } else {
+            input
+        };
+        identity(input).is_some_and(|input| Some(input) == identity(file))
+    };
+    let is_listed = || Listing::of(paths).is_ok_and(|listing| listing.files.iter().any(is_it));
+    let has_records = || File::open(file).is_ok_and(|opened| reader::read(opened, drop).is_ok());
+    file.is_file() && (paths.iter().any(is_it) || (is_listed() && has_records()))
 }
 
 fn cannot_read(file: &Path, error: Error) -> anyhow::Error {

@@ -9,7 +9,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::{
-    Exporter, Item, Subject, count, json, name_of, only_enqueues,
+    Exporter, Item, Output, Subject, count, json, name_of, only_enqueues,
     queue_pairs::{Change, QueuePairs},
     unfinished::{Held, Unfinished},
 };
@@ -43,8 +43,8 @@ struct Process {
     threads: HashMap<u32, (u32, Time)>,
 }
 
-pub struct Chrome<W> {
-    out: W,
+pub struct Chrome {
+    out: Output,
     /// Times count from here, since a double cannot hold the nanoseconds since 1970.
     origin: Time,
     latest: Time,
@@ -55,8 +55,8 @@ pub struct Chrome<W> {
     unfinished: Unfinished,
 }
 
-impl<W: Write> Chrome<W> {
-    pub fn new(mut out: W, origin: Time) -> Result<Self> {
+impl Chrome {
+    pub fn new(mut out: Output, origin: Time) -> Result<Self> {
         let about = json!({"origin": origin, "ibtrace": env!("CARGO_PKG_VERSION")});
         write!(
             out,
@@ -227,7 +227,7 @@ fn title(subject: &Subject) -> String {
     escape(&title).into_owned()
 }
 
-impl<W: Write + Send> Exporter for Chrome<W> {
+impl Exporter for Chrome {
     fn take(&mut self, item: &Item) -> Result<()> {
         let time = match &item.record {
             Record::Call(call) => call.end(),
@@ -261,6 +261,6 @@ impl<W: Write + Send> Exporter for Chrome<W> {
     fn finish(&mut self) -> Result<()> {
         self.end_trace()?;
         self.out.write_all(b"\n]}\n")?;
-        self.flush()
+        Ok(self.out.finish()?)
     }
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::{Serializer, ser::Formatter};
 
-use super::{Exporter, Item};
+use super::{Exporter, Item, Output};
 
 /// JSON itself escapes only the controls below the space.
 struct Plain;
@@ -38,9 +38,9 @@ pub fn write_line(to: &mut impl Write, value: &impl Serialize) -> io::Result<()>
     to.write_all(b"\n")
 }
 
-pub struct Lines<W>(pub W);
+pub struct Lines(pub Output);
 
-impl<W: Write + Send> Exporter for Lines<W> {
+impl Exporter for Lines {
     fn take(&mut self, item: &Item) -> Result<()> {
         Ok(write_line(&mut self.0, &item.record)?)
     }
@@ -50,6 +50,6 @@ impl<W: Write + Send> Exporter for Lines<W> {
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.flush()
+        Ok(self.0.finish()?)
     }
 }

@@ -4,6 +4,7 @@
 //! same items, from a stored trace directly and from a live run through a [`queue::Worker`].
 
 pub mod chrome;
+mod file;
 pub mod json;
 pub mod metrics;
 mod nesting;
@@ -17,6 +18,7 @@ mod unfinished;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
+pub use file::Output;
 pub use roster::Roster;
 use roster::Subject;
 

@@ -19,7 +19,7 @@ pub use resource::Given;
 pub use settings::{Settings, environment};
 use wire::Node::{self, Message, Repeated, Text};
 
-use super::{Exporter, Item, Subject, json};
+use super::{Exporter, Item, Output, Subject, json};
 use crate::trace::Record;
 
 const BATCH: usize = 512;
@@ -118,13 +118,13 @@ impl Batch {
 }
 
 /// OTLP JSON, one request a line.
-pub struct Lines<W> {
-    out: W,
+pub struct Lines {
+    out: Output,
     batches: [Batch; 2],
 }
 
-impl<W: Write> Lines<W> {
-    pub fn new(out: W, given: &Given) -> Self {
+impl Lines {
+    pub fn new(out: Output, given: &Given) -> Self {
         let batches = Signal::ALL.map(|signal| Batch::new(signal, given.clone()));
         Self { out, batches }
     }
@@ -138,7 +138,7 @@ impl<W: Write> Lines<W> {
     }
 }
 
-impl<W: Write + Send> Exporter for Lines<W> {
+impl Exporter for Lines {
     fn wants(&self) -> fn(&Record) -> bool {
         |record| Signal::ALL.iter().any(|signal| signal.wants()(record))
     }
@@ -155,7 +155,7 @@ impl<W: Write + Send> Exporter for Lines<W> {
 
     fn finish(&mut self) -> Result<()> {
         self.write(Duration::ZERO)?;
-        Ok(self.out.flush()?)
+        Ok(self.out.finish()?)
     }
 }
 

@@ -2,13 +2,13 @@
 
 mod table;
 
-use std::io::Write;
-
 use anyhow::Result;
 use serde_json::Value;
 use table::{Cell, Table};
 
-use super::{Exporter, Item, Subject, count, name_of, only_enqueues, queue_pairs::QueuePairs};
+use super::{
+    Exporter, Item, Output, Subject, count, name_of, only_enqueues, queue_pairs::QueuePairs,
+};
 use crate::{
     analysis::exported::bad_news,
     trace::{Call, CallError, Record},
@@ -184,13 +184,13 @@ impl Row {
     }
 }
 
-pub struct Parquet<W: Write + Send> {
-    table: Table<W>,
+pub struct Parquet {
+    table: Table,
     queue_pairs: QueuePairs,
 }
 
-impl<W: Write + Send> Parquet<W> {
-    pub fn new(out: W) -> Result<Self> {
+impl Parquet {
+    pub fn new(out: Output) -> Result<Self> {
         Ok(Self {
             table: Table::new(out, Row::default().cells(&Subject::default()))?,
             queue_pairs: QueuePairs::default(),
@@ -198,7 +198,7 @@ impl<W: Write + Send> Parquet<W> {
     }
 }
 
-impl<W: Write + Send> Exporter for Parquet<W> {
+impl Exporter for Parquet {
     fn take(&mut self, item: &Item) -> Result<()> {
         let mut row = match &item.record {
             Record::Call(call) => Row::of_call(call)?,

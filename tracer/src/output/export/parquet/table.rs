@@ -1,6 +1,6 @@
 //! Writes rows of optional values as a Parquet file, a row group at a time.
 
-use std::{io::Write, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use parquet::{
@@ -9,6 +9,8 @@ use parquet::{
     file::{properties::WriterProperties, writer::SerializedFileWriter},
     schema::parser::parse_message_type,
 };
+
+use crate::output::export::Output;
 
 /// What a row group may hold in memory.
 const MAX_ROWS: usize = 1 << 15;
@@ -79,8 +81,8 @@ impl Column {
     }
 }
 
-pub struct Table<W: Write + Send> {
-    file: SerializedFileWriter<W>,
+pub struct Table {
+    file: SerializedFileWriter<Output>,
     /// A row, for the types of its cells.
     kinds: Vec<Cell>,
     columns: Vec<Column>,
@@ -88,9 +90,9 @@ pub struct Table<W: Write + Send> {
     text_bytes: usize,
 }
 
-impl<W: Write + Send> Table<W> {
+impl Table {
     /// Every row has the names and types of `sample`.
-    pub fn new(out: W, sample: Vec<(&str, Cell)>) -> Result<Self> {
+    pub fn new(out: Output, sample: Vec<(&str, Cell)>) -> Result<Self> {
         let fields = sample.iter().map(|(name, cell)| cell.declaration(name));
         let schema = format!("message record {{ {} }}", String::from_iter(fields));
         let properties = WriterProperties::builder()
@@ -145,6 +147,7 @@ impl<W: Write + Send> Table<W> {
             self.write_group()?;
         }
         self.file.finish()?;
-        Ok(self.file.flush()?)
+        self.file.flush()?;
+        Ok(self.file.inner_mut().finish()?)
     }
 }
