@@ -25,15 +25,20 @@ use commands::exit;
 /// Runs the command line of this process.
 #[doc(hidden)]
 pub fn main() -> ExitCode {
+    let words: Vec<_> = std::env::args_os().skip(1).collect();
+    if let Err(error) = commands::diff::check_page_name(&words) {
+        output::terminal::status(error.to_string());
+        return exit::UNUSABLE.into();
+    }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
             // With a command, every code but 125 could be taken for the command's own.
-            let launching = std::env::args_os()
-                .nth(1)
+            let launching = words
+                .first()
                 .is_some_and(|first| first.as_encoded_bytes().starts_with(b"-"))
-                && std::env::args_os().any(|word| word == "--");
+                && words.iter().any(|word| word == "--");
             return if error.use_stderr() {
                 exit::failure(launching)
             } else {

@@ -1,6 +1,7 @@
 //! `ibtrace diff`: two runs, or two ranks, side by side.
 
 use std::{
+    ffi::OsString,
     io::Write,
     path::{Path, PathBuf},
 };
@@ -79,6 +80,33 @@ impl Form {
         }
         Ok(!self.prints_page())
     }
+}
+
+/// Refuses `--html FILE` in a command line. As the option's value is optional, FILE would be taken
+/// for an input, or for one argument too many.
+pub fn check_page_name(words: &[OsString]) -> Result<()> {
+    let [command, words @ ..] = words else {
+        return Ok(());
+    };
+    let has_page = ["explain", "diff", "compare"]
+        .iter()
+        .any(|it| command == it);
+    let options = words.iter().take_while(|word| has_page && *word != "--");
+    let next = options.skip_while(|word| *word != "--html").nth(1);
+    let Some(next) = next.filter(|word| !word.as_encoded_bytes().starts_with(b"-")) else {
+        return Ok(());
+    };
+    let (path, name) = (Path::new(next), next.display());
+    let is_page = (path.extension()).is_some_and(|ending| ending == "html" || ending == "htm");
+    ensure!(
+        !is_page && command != "compare",
+        "--html takes its file after an equals sign; give --html={name}"
+    );
+    ensure!(
+        !matches!(path.try_exists(), Ok(false)),
+        "cannot read {name}: there is no such file; to write the page there, give --html={name}"
+    );
+    Ok(())
 }
 
 pub(super) fn read(paths: &[PathBuf]) -> Result<Run> {

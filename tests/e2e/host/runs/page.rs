@@ -16,6 +16,7 @@ const PAGES: [(&str, &str); 2] = [("explain bad", "diverged"), ("diff good bad",
 pub fn tests() -> Vec<Test> {
     vec![
         Test::new("page::hostile_names_stay_text", &[], hostile_names),
+        Test::new("page::a_name_without_an_equals_sign", &[], name_apart),
         Test::new(
             "page::loads_in_a_browser",
             &[Need::Program("chromium")],
@@ -47,6 +48,26 @@ fn hostile_names(scratch: &Scratch) -> Result<()> {
             );
         }
     }
+    Ok(())
+}
+
+fn name_apart(scratch: &Scratch) -> Result<()> {
+    write_traces(scratch)?;
+    run(scratch, "explain --html=old.html bad", 1)?;
+    for (words, name) in [
+        ("explain --html page bad", "page"),
+        ("explain bad --html old.html", "old.html"),
+        ("diff good bad --html new.html", "new.html"),
+        ("compare --html page -- true", "page"),
+    ] {
+        let run = run(scratch, words, 2)?;
+        assert!(run.stderr.contains(&format!("give --html={name}")), "{run}");
+    }
+    assert!(
+        run(scratch, "explain --html bad", 1)?
+            .stdout
+            .contains("<h1>")
+    );
     Ok(())
 }
 
