@@ -30,7 +30,10 @@ pub struct Comparison<'a> {
 /// How one of the two runs went.
 #[derive(Serialize)]
 pub struct Trial {
+    /// It ended badly, or has a finding.
     pub failed: bool,
+    #[serde(skip)]
+    ended_badly: bool,
     pub exit: Option<Status>,
     /// Where its first finding lies.
     pub step: Option<String>,
@@ -60,11 +63,7 @@ impl Trial {
                     .first()
                     .map(|who| format!(" in {}", who.short()));
                 let (at, who) = (at.unwrap_or_default(), who.unwrap_or_default());
-                let verb = if bad_exit.is_some() {
-                    "failed"
-                } else {
-                    "diverged"
-                };
+                let verb = verb(bad_exit.is_some());
                 format!("{verb}{at}{who}: {} ({})", finding.rule, finding.confidence)
             }
             (None, Some(status)) => format!("{status}, and no traced call says why"),
@@ -79,6 +78,7 @@ impl Trial {
         let failed = finding.is_some() || bad_exit.is_some();
         Self {
             failed,
+            ended_badly: bad_exit.is_some(),
             exit: run.command,
             step,
             transport: match run.made_queue_pairs() {
@@ -88,6 +88,11 @@ impl Trial {
             summary,
         }
     }
+}
+
+/// A run with a finding may still have come to a good end.
+fn verb(ended_badly: bool) -> &'static str {
+    if ended_badly { "failed" } else { "diverged" }
 }
 
 impl<'a> Comparison<'a> {
@@ -105,9 +110,11 @@ impl<'a> Comparison<'a> {
         // A fault in the reference's own code would say nothing about the job's.
         let in_reference =
             in_reference.filter(|it| matches!(it.blame, Scope::Host | Scope::Settings));
+        // Nor does the reference's fault explain a job that went wrong elsewhere, or at no known step.
+        let is_shared = !job.failed || (job.step.is_some() && job.step == reference.step);
         let decisive = in_job
             .filter(|it| it.blame != Scope::Unknown)
-            .or(in_reference)
+            .or(in_reference.filter(|_| is_shared))
             .or(in_job);
         let failed = reference.failed || job.failed;
         let is_healthy = !was_refused
@@ -119,21 +126,36 @@ impl<'a> Comparison<'a> {
             (false, true) => Verdict::Healthy,
             (false, false) => Verdict::Inconclusive,
         };
+        let [ours, theirs] = [&reference, &job].map(|trial| verb(trial.ended_badly));
         let which = match (reference.failed, job.failed) {
-            (true, true) => "both failed",
-            (true, false) => "the reference failed and the job did not",
-            (false, true) if was_refused => "the job failed, and the reference did not run",
-            (false, true) => "the job failed and the reference did not",
-            _ if was_refused => "the job did not fail, and the reference did not run",
-            _ if is_healthy => "both passed",
-            _ => "neither failed, but not enough was seen to call both healthy",
+            (true, true) if ours == theirs => format!("both {ours}"),
+            (true, true) => format!("the reference {ours} and the job {theirs}"),
+            (true, false) => format!("the reference {ours} and the job did not"),
+            (false, true) if was_refused => {
+                format!("the job {theirs}, and the reference did not run")
+            }
+            (false, true) => format!("the job {theirs} and the reference did not"),
+            _ if was_refused => "the job did not fail, and the reference did not run".into(),
+            _ if is_healthy => "both passed".into(),
+            _ => "neither failed, but not enough was seen to call both healthy".into(),
         };
         let is_jobs = decisive.map(std::ptr::from_ref) == in_job.map(std::ptr::from_ref);
+        let is_blamed = decisive.is_some_and(|it| it.blame != Scope::Unknown);
+        let apart = in_reference.filter(|_| !is_blamed).map(|it| {
+            format!(
+                "; the reference met {}, which the job was not seen to meet",
+                it.rule
+            )
+        });
         Self {
             verdict,
             summary: match failed {
-                true => format!("{which}; {}", attribution(decisive, is_jobs)),
-                false => which.into(),
+                true => format!(
+                    "{which}; {}{}",
+                    attribution(decisive, is_jobs),
+                    apart.unwrap_or_default()
+                ),
+                false => which,
             },
             blame: failed.then(|| decisive.map_or(Scope::Unknown, |finding| finding.blame)),
             rule: decisive.map(|finding| finding.rule),

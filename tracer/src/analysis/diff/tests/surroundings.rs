@@ -129,6 +129,71 @@ fn passing_and_failing_alone_put_no_blame() {
     }
 }
 
+/// A run whose `ibv_alloc_pd` gives `error`, if any, and whose command exits with `code`.
+fn allocating(error: Option<&str>, code: u8) -> Run {
+    let mut trace = Trace::new(1);
+    trace.join();
+    if let Some(error) = error {
+        trace.call("ibv_alloc_pd", json!({})).fails(error);
+    }
+    trace.push(json!({"type": "exit", "code": 1}));
+    let end = json!({"type": "end", "reason": "job-exited", "command": {"code": code}});
+    trace.push(end).cut()
+}
+
+#[test]
+fn the_fault_of_the_reference_explains_only_a_job_that_fails_at_its_step() {
+    let reference = allocating(Some("EMFILE"), 1);
+    assert_eq!(reference.report.findings[0].blame, Scope::Host);
+    let elsewhere = (Trace::new(1).join().create_qp(2).fails("EIO"))
+        .push(json!({"type": "exit", "code": 1}))
+        .stop();
+    for (job, blame, rule) in [
+        (allocating(None, 1), Scope::Unknown, None),
+        (elsewhere, Scope::Unknown, Some("unexplained-failure")),
+        (allocating(Some("EIO"), 1), Scope::Host, Some("fd-limit")),
+        (allocating(None, 0), Scope::Host, Some("fd-limit")),
+    ] {
+        let comparison = Comparison::of([&reference, &job]);
+        let summary = comparison.summary;
+        assert_eq!(
+            (comparison.blame, comparison.rule),
+            (Some(blame), rule),
+            "{summary}"
+        );
+        assert!(summary.contains("fd-limit"), "{summary}");
+    }
+}
+
+#[test]
+fn a_run_with_a_finding_and_a_good_end_is_not_said_to_have_failed() {
+    let passed = Trace::new(1).join().end();
+    let [diverged, failed] = [0, 1].map(|code| allocating(Some("EMFILE"), code));
+    for (runs, words) in [
+        (
+            [&passed, &diverged],
+            "the job diverged and the reference did not;",
+        ),
+        (
+            [&passed, &failed],
+            "the job failed and the reference did not;",
+        ),
+        (
+            [&failed, &diverged],
+            "the reference failed and the job diverged;",
+        ),
+        ([&diverged, &diverged], "both diverged;"),
+    ] {
+        let comparison = Comparison::of(runs);
+        assert_eq!(comparison.verdict, Verdict::Diverged);
+        assert!(
+            comparison.summary.starts_with(words),
+            "{}",
+            comparison.summary
+        );
+    }
+}
+
 #[test]
 fn a_reference_over_verbs_speaks_for_one_port_only() {
     let verbs = Trace::new(1).create_qp(2).join().end();
