@@ -105,6 +105,7 @@ fn of_sign(sign: Sign) -> Depth {
 pub fn settle(lines: &mut [Line]) {
     what_followed(lines);
     before_the_start(lines);
+    optional_imports(lines);
     // The least depth so far, by process and by file.
     let (mut in_process, mut in_file) = (HashMap::new(), HashMap::new());
     let mut cancelled = HashSet::new();
@@ -263,6 +264,55 @@ fn before_the_start(lines: &mut [Line]) {
                 .is_some_and(|(index, is_ready)| *is_ready && line.index < *index)
         {
             line.depth = Depth::Fact;
+        }
+    }
+}
+
+/// Libraries print the traceback of an import that they can do without. A rank that had died of one
+/// would have left its peers waiting at the store, so it does not explain the failure of a link that
+/// NCCL made later.
+fn optional_imports(lines: &mut [Line]) {
+    let is_import = |line: &Line| matches!(line.message, Message::Exception { name } if name == "ImportError" || name == "ModuleNotFoundError");
+    // By file, the imports that failed before NCCL's first line.
+    let (mut early, mut started) = (HashMap::<_, Vec<_>>::new(), HashSet::new());
+    let (mut candidates, mut survived) = (HashSet::new(), HashSet::new());
+    for (at, line) in lines.iter().enumerate() {
+        match line.message {
+            // PyTorch puts the rank only before an exception that ends the process.
+            _ if is_import(line)
+                && !started.contains(line.file)
+                && !line.text.contains("[rank") =>
+            {
+                early.entry(line.file).or_default().push(at);
+                candidates.insert(at);
+            }
+            Message::Exit { .. } if !started.contains(line.file) => {
+                for at in early.remove(line.file).unwrap_or_default() {
+                    candidates.remove(&at);
+                }
+            }
+            Message::Completion { .. }
+            | Message::Event { .. }
+            | Message::Connect {
+                layer: Layer::Nccl, ..
+            } if line.depth == Depth::Link => {
+                let outlived = early.remove(line.file).unwrap_or_default();
+                survived.extend(outlived.iter().map(|at| lines[*at].message));
+                started.insert(line.file);
+            }
+            Message::Version { .. }
+            | Message::Network { .. }
+            | Message::Communicator { .. }
+            | Message::Timeout { .. } => {
+                started.insert(line.file);
+            }
+            _ => {}
+        }
+    }
+    // Every rank prints it, and only some meet the link's failure.
+    for at in candidates {
+        if survived.contains(lines[at].message) {
+            lines[at].depth = Depth::Fact;
         }
     }
 }

@@ -122,3 +122,17 @@ fn the_error_at_the_end_of_a_long_log_is_kept_and_its_bulk_is_not() {
     assert_eq!(logs.kept.len(), MAX_OF_A_KIND + 1);
     assert!(logs.read().findings[0].evidence[0].starts_with("job.log:1001: a:1:1"));
 }
+
+#[test]
+fn an_import_that_one_rank_did_without_is_harmless_in_every_file() {
+    let import = "ImportError: libfoo.so: cannot open shared object file\n";
+    let link = "n0:100:200 [0] transport/net_ib.cc:1295 NCCL WARN NET/IB : Got completion with error 12, opcode 1, len 0, vendor err 129\n";
+    let mut analysis = Analysis::default();
+    for (name, log) in [
+        ("0.log", import.to_owned()),
+        ("1.log", [import, link].concat()),
+    ] {
+        reader::read_any(name, log.as_bytes(), |record| analysis.feed(record)).unwrap();
+    }
+    assert_eq!(analysis.report().findings[0].rule, "gid-wrong");
+}
