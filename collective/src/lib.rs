@@ -32,6 +32,7 @@ mod error;
 mod ibv;
 #[doc(hidden)]
 pub mod legal;
+mod loader;
 #[doc(hidden)]
 pub mod nccl;
 mod operation;

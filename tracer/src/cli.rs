@@ -34,7 +34,7 @@ pub struct Cli {
 pub enum Command {
     /// Record what a stuck job is doing, without stopping it
     Snapshot(snapshot::Options),
-    /// Report on stored traces, from any number of hosts
+    /// Report on stored traces and job logs, from any number of hosts
     Explain(explain::Options),
     /// Show two traces side by side, with the first difference on top
     Diff(diff::Options),

@@ -1,8 +1,10 @@
-//! Opens libcuda at run time, so that ibtrace builds and runs where it is not installed.
+//! The functions of libcuda, which is opened at run time.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 use std::time::Duration;
+
+use crate::loader::Loaded;
 
 /// A context, stream or event, or an address. The driver checks it, and any thread may use it.
 pub type Handle = usize;
@@ -48,16 +50,12 @@ macro_rules! driver {
         #[expect(non_snake_case, reason = "these are the driver's names")]
         impl Driver {
             fn load(file: &CStr) -> Result<Self, String> {
-                // SAFETY: `file` is a C string. The library is never closed, and each name,
-                // with its suffix, has the signature that is given here.
+                let library = Loaded::open(file)?;
+                // SAFETY: each name, with its suffix, ends in NUL and has the signature that is given here.
                 unsafe {
-                    let library = libc::dlopen(file.as_ptr(), libc::RTLD_NOW);
-                    if library.is_null() {
-                        return Err(loader_error());
-                    }
                     Ok(Self {
-                        error_name: function(library, "cuGetErrorName\0")?,
-                        $($name: function(library, concat!(stringify!($name), $($suffix,)? "\0"))?,)+
+                        error_name: library.function("cuGetErrorName\0", None)?,
+                        $($name: library.function(concat!(stringify!($name), $($suffix,)? "\0"), None)?,)+
                     })
                 }
             }
@@ -126,27 +124,6 @@ impl Driver {
         let name = known.unwrap_or_else(|| format!("CUDA error {code}"));
         Err(CudaError::Call { call, code, name })
     }
-}
-
-/// # Safety
-///
-/// `library` is open, `name` ends in NUL, and `F` is the type of a pointer to that function.
-unsafe fn function<F>(library: *mut c_void, name: &str) -> Result<F, String> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let address = libc::dlsym(library, name.as_ptr().cast());
-        if address.is_null() {
-            return Err(loader_error());
-        }
-        Ok(std::mem::transmute_copy(&address))
-    }
-}
-
-fn loader_error() -> String {
-    // SAFETY: dlerror gives null or a C string that lasts until this thread's next loader call.
-    let text = unsafe { libc::dlerror().as_ref().map(|text| CStr::from_ptr(text)) };
-    let text = text.unwrap_or_default().to_string_lossy();
-    text.trim_end_matches(": No such file or directory").into()
 }
 
 #[cfg(test)]

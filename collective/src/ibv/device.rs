@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use super::abi;
 use super::handle::{Handle, checked, created};
-use super::library::{Library, text};
+use super::library::Library;
 use crate::Error;
+use crate::loader::text;
 use crate::plan::Step;
 use crate::verbs::{Gid, GidEntry, GidKind, GidType, LinkLayer, Mtu, Port};
 

@@ -1,10 +1,11 @@
-//! Opens libibverbs at run time, so that ibtrace builds and runs where it is not installed.
+//! The functions of libibverbs, which is opened at run time.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
 
 use super::abi;
 use crate::Error;
+use crate::loader::Loaded;
 
 /// Each classic verb is also exported as `IBVERBS_1.0`, a shim with other struct layouts.
 const VERSION: &CStr = c"IBVERBS_1.1";
@@ -17,25 +18,13 @@ macro_rules! verbs {
 
         impl Library {
             fn load(file: &CStr) -> Result<Self, String> {
-                // SAFETY: `file` is a C string. The handle is never closed, so the function
-                // pointers below stay valid.
-                let handle = unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_NOW) };
-                if handle.is_null() {
-                    return Err(loader_error());
+                let library = Loaded::open(file)?;
+                // SAFETY: each name ends in NUL, and the version fixes its signature to this one.
+                unsafe {
+                    Ok(Self {
+                        $($name: library.function(concat!(stringify!($name), "\0"), Some(VERSION))?,)+
+                    })
                 }
-                Ok(Self {
-                    $($name: {
-                        type Verb = unsafe extern "C" fn($($argument),*) $(-> $result)?;
-                        let name = concat!(stringify!($name), "\0").as_ptr().cast();
-                        // SAFETY: the handle is open, and both names end in NUL.
-                        let address = unsafe { libc::dlvsym(handle, name, VERSION.as_ptr()) };
-                        if address.is_null() {
-                            return Err(loader_error());
-                        }
-                        // SAFETY: the symbol's version fixes its signature to this one.
-                        unsafe { std::mem::transmute::<*mut c_void, Verb>(address) }
-                    },)+
-                })
             }
         }
     };
@@ -67,25 +56,6 @@ impl Library {
         let loaded = LIBRARY.get_or_init(|| Self::load(c"libibverbs.so.1"));
         loaded.as_ref().map_err(|why| Error::Library(why.clone()))
     }
-}
-
-fn loader_error() -> String {
-    // SAFETY: dlerror gives null or a C string that lasts until this thread's next loader call.
-    unsafe { text(libc::dlerror()) }
-}
-
-/// Copies a C string; null gives the empty one.
-///
-/// # Safety
-///
-/// `pointer` is null or points at a string that ends in NUL.
-pub unsafe fn text(pointer: *const c_char) -> String {
-    if pointer.is_null() {
-        return String::new();
-    }
-    // SAFETY: the caller's promise.
-    let string = unsafe { CStr::from_ptr(pointer) };
-    string.to_string_lossy().into_owned()
 }
 
 #[cfg(test)]

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use super::abi;
 use super::device::{Context, Pd};
 use super::handle::{Handle, checked, created, failure};
-use super::library::text;
 use super::memory::{Mr, RemoteBuffer};
 use crate::Error;
+use crate::loader::text;
 use crate::plan::{Access, Address, Attribute, Modify, Step};
 use crate::verbs::QpType;
 

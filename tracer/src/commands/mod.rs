@@ -12,14 +12,19 @@ pub mod rules;
 pub mod snapshot;
 pub mod trace;
 
-use std::io;
+use std::{io, path::Path};
 
 use anyhow::{Context, Result};
 
 use crate::{
     analysis::Report,
+    host,
+    outfile::Access,
     output::{report, terminal::Stream},
+    trace::writer::Writer,
 };
+
+const CANNOT_PRINT: &str = "cannot write to standard output (send it to a place that has room)";
 
 pub mod exit {
     use crate::analysis::Verdict;
@@ -54,12 +59,16 @@ fn show(report: &Report, json: bool) -> Result<u8> {
     Ok(exit::of(report.verdict))
 }
 
+/// Opens the file of `-o`, if one was given, with its placeholders expanded.
+fn create_trace(path: Option<&Path>, access: Access) -> Result<Option<Writer>> {
+    let path = path.map(|path| trace::expand(path, &host::identity().0, std::process::id()));
+    path.map(|path| Writer::create(&path, access)).transpose()
+}
+
 /// Writes a result to standard output. A reader that has seen enough, such as `head`, is no error.
 pub fn print(text: &str) -> Result<()> {
     match Stream::Output.write(text.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => {
-            written.context("cannot write to standard output (send it to a place that has room)")
-        }
+        written => written.context(CANNOT_PRINT),
     }
 }

@@ -5,15 +5,15 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, value_parser};
 
-use super::trace::{expand, find_process, header};
+use super::trace::{find_process, header};
 use crate::{
     analysis::Analysis,
     capture::{self, snapshot},
     cli::duration,
-    host::{self, cgroup::Cgroup, clock},
+    host::{cgroup::Cgroup, clock},
     outfile::Access,
     output::{live, terminal::Stream},
-    trace::{End, Ending, Mode, Record, writer::Writer},
+    trace::{End, Ending, Mode, Record},
 };
 
 const SHORTEST: Duration = Duration::from_secs(1);
@@ -56,11 +56,7 @@ fn timeout(text: &str) -> Result<Duration, String> {
 pub fn run(options: &Options) -> Result<u8> {
     let pids = targets(options)?;
     capture::check_permission()?;
-    let file = options.output.as_ref().map(|path| {
-        let path = expand(path, &host::identity().0, std::process::id());
-        Writer::create(&path, options.access)
-    });
-    let file = file.transpose()?;
+    let file = super::create_trace(options.output.as_deref(), options.access)?;
 
     let mut records = vec![header(Mode::Snapshot, false)];
     records.extend(snapshot::take(&pids, options.timeout));

@@ -10,15 +10,12 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::Result;
 
-use super::{
-    exit,
-    trace::{expand, header},
-};
+use super::{exit, trace::header};
 use crate::{
     analysis::Analysis,
     cli::duration,
-    host::{self, clock},
-    trace::{End, Ending, Mode, Record, writer::Writer},
+    host::clock,
+    trace::{End, Ending, Mode, Record},
 };
 
 const LONGEST: Duration = Duration::from_secs(3600);
@@ -46,11 +43,7 @@ pub fn run(options: &Options) -> Result<u8> {
     if let Some(subject) = &options.trial {
         return trials::make(subject, limit).map(|()| exit::DONE);
     }
-    let file = options.output.as_ref().map(|path| {
-        let path = expand(path, &host::identity().0, std::process::id());
-        Writer::create(&path, options.access)
-    });
-    let file = file.transpose()?;
+    let file = super::create_trace(options.output.as_deref(), options.access)?;
 
     let mut records = vec![header(Mode::Check, false)];
     records.extend(gather::records(limit));

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
 use crate::{
+    commands::CANNOT_PRINT,
     outfile::Access,
     output::export::{
         Exporter, Output,
@@ -83,7 +84,7 @@ impl Target {
                 "cannot write {} (give a writable place that has room)",
                 path.display()
             ),
-            None => "cannot write to standard output (send it to a place that has room)".into(),
+            None => CANNOT_PRINT.into(),
         }
     }
 
