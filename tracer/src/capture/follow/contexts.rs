@@ -11,7 +11,8 @@ use crate::{
 };
 
 /// Places relative to a `struct ibv_context`. The extension lies before it, and ends in its size.
-const ABI_MARK: u64 = 320;
+/// The mark follows a mutex, which has 40 bytes on x86-64 and 48 on aarch64.
+const ABI_MARK: u64 = 280 + size_of::<libc::pthread_mutex_t>() as u64;
 const IS_EXTENDED: u64 = u64::MAX;
 const POST_SEND: u64 = 208;
 /// In its `struct ibv_device`: the name of the node under /dev/infiniband.
