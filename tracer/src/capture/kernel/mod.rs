@@ -1,5 +1,6 @@
 //! Loads the embedded probes into the kernel.
 
+mod btf;
 mod offsets;
 pub mod permission;
 pub mod prober;

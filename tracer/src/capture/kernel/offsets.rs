@@ -1,8 +1,9 @@
 //! Finds the members of kernel structures that the probes read. They move from kernel to kernel.
 
 use anyhow::{Context, Result};
-use btf_rs::{Btf, Struct, Type};
 use ibtrace_ebpf::state::Offsets;
+
+use super::btf::Btf;
 
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 
@@ -17,18 +18,13 @@ pub fn read() -> Result<Layouts> {
     let bytes = std::fs::read(KERNEL_BTF).with_context(|| {
         format!("this kernel lacks BTF type information (use one built with CONFIG_DEBUG_INFO_BTF, and mount /sys): {KERNEL_BTF}")
     })?;
-    let btf = Btf::from_bytes(&bytes).with_context(|| format!("cannot parse {KERNEL_BTF}"))?;
+    let btf = Btf::parse(&bytes).with_context(|| format!("cannot parse {KERNEL_BTF}"))?;
     let named = |name: &str| {
-        let mut types = btf
-            .resolve_types_by_name(name)
-            .unwrap_or_default()
-            .into_iter();
-        types
-            .find_map(as_struct)
+        btf.named(name)
             .with_context(|| format!("this kernel's BTF lacks struct {name}"))
     };
     let at = |name: &str, member: &str| {
-        find(&btf, &named(name)?, member)
+        btf.offset(named(name)?, member)
             .with_context(|| format!("this kernel's BTF lacks {name}.{member}"))
     };
     let thread_pointer = if cfg!(target_arch = "aarch64") {
@@ -47,7 +43,7 @@ pub fn read() -> Result<Layouts> {
         task_thread_pointer: at("task_struct", "thread")? + thread_pointer?,
         pid_level: at("pid", "level")?,
         pid_numbers: at("pid", "numbers")?,
-        upid_size: named("upid")?.size() as u32,
+        upid_size: named("upid")?.size,
         upid_ns: at("upid", "ns")?,
         mm_pinned_vm: at("mm_struct", "pinned_vm")?,
         signal_live: at("signal_struct", "live")?,
@@ -77,30 +73,5 @@ pub fn read() -> Result<Layouts> {
     Ok(Layouts {
         offsets,
         handlers_block_links: at("uprobe_consumer", "cons_node").is_err(),
-    })
-}
-
-fn as_struct(ty: Type) -> Option<Struct> {
-    match ty {
-        Type::Struct(members) | Type::Union(members) => Some(members),
-        _ => None,
-    }
-}
-
-/// The byte offset of a member, which may lie in an anonymous struct or union.
-fn find(btf: &Btf, within: &Struct, wanted: &str) -> Option<u32> {
-    within.members.iter().find_map(|member| {
-        let offset = member.bit_offset() / 8;
-        match btf.resolve_name(member).unwrap_or_default().as_str() {
-            "" => Some(
-                offset
-                    + find(
-                        btf,
-                        &as_struct(btf.resolve_chained_type(member).ok()?)?,
-                        wanted,
-                    )?,
-            ),
-            name => (name == wanted).then_some(offset),
-        }
     })
 }
