@@ -26,6 +26,9 @@ const FULL_PACKAGES: &[Package] = &[
 /// A test of `--full` that builds an ibtrace of its own: its name, and what to run with a folder for its files.
 pub type Trial = (&'static str, fn(&Path) -> Result<()>);
 
+/// A filter that begins with one of these picks trials alone, which need no other build.
+const TRIAL_TOPICS: [&str; 2] = ["lab::aarch64", "lab::install"];
+
 #[derive(clap::Args)]
 pub struct Options {
     /// Add the long and heavy tests and, unless there is a filter, the score
@@ -37,6 +40,45 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let filter = options.filter.as_deref().unwrap_or_default();
+    let mut out = tempfile::Builder::new()
+        .prefix("run.")
+        .tempdir_in(paths::create(&paths::target().join("e2e"))?)?;
+    let mut tally = Tally::default();
+    if TRIAL_TOPICS.iter().any(|topic| filter.starts_with(topic)) {
+        ensure!(options.full, "the tests of '{filter}' are long; add --full");
+    } else {
+        tally.add(run_suite(options, filter, out.path())?);
+    }
+    let trials = dist::trials::ALL
+        .into_iter()
+        .chain(vm::aarch64::trials::ALL);
+    for (name, trial) in trials.filter(|(name, _)| options.full && name.contains(filter)) {
+        match trial(&paths::create(&out.path().join(name.replace("::", ".")))?) {
+            Ok(()) => {
+                println!("test {name} ... ok");
+                tally.pass();
+            }
+            Err(error) => tally.fail(&format!("{name}: {error:#}")),
+        }
+    }
+    ensure!(!tally.is_empty(), "no test's name contains '{filter}'");
+
+    if tally.has_failures() {
+        out.disable_cleanup(true);
+        println!(
+            "\nThe files of failed tests are in {}",
+            out.path().display()
+        );
+    }
+    if env::var("CI").is_ok_and(|value| value == "true") {
+        tally.fail_skips();
+    }
+    println!("\n{tally}");
+    Ok(ExitCode::from(u8::from(tally.has_failures())))
+}
+
+/// Every test that runs the checkout's usual build.
+fn run_suite(options: &Options, filter: &str, out: &Path) -> Result<Tally> {
     let with_unit_tests = !filter.starts_with("host::") && !filter.starts_with("lab::");
 
     // First and alone, since sudo may ask for a password.
@@ -61,15 +103,12 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         anyhow::Ok((ibtrace, suite))
     })?;
 
-    let mut out = tempfile::Builder::new()
-        .prefix("run.")
-        .tempdir_in(paths::create(&paths::target().join("e2e"))?)?;
     let mut tally = Tally::default();
     if with_unit_tests {
         tally.add(unit::run(&lab::folder()?, filter)?);
     }
-    tally.add(suite.run_on_host(out.path())?);
-    tally.add(guests::run(&suite, out.path())?);
+    tally.add(suite.run_on_host(out)?);
+    tally.add(guests::run(&suite, out)?);
     if options.full && filter.is_empty() {
         match score::meets_the_bars(&score::Options::default()) {
             Ok(true) => tally.pass(),
@@ -77,35 +116,13 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             Err(error) => tally.fail(&format!("the score: {error:#}")),
         }
     }
-    for (name, result) in vm::boots::run(&ibtrace, options.full, filter, out.path()) {
+    for (name, result) in vm::boots::run(&ibtrace, options.full, filter, out) {
         match result {
             Ok(()) => tally.pass(),
             Err(_) => tally.fail(&name),
         }
     }
-    let trials = dist::trials::ALL
-        .into_iter()
-        .chain(vm::aarch64::trials::ALL);
-    for (name, trial) in trials.filter(|(name, _)| options.full && name.contains(filter)) {
-        match trial(&paths::create(&out.path().join(name.replace("::", ".")))?) {
-            Ok(()) => tally.pass(),
-            Err(error) => tally.fail(&format!("{name}: {error:#}")),
-        }
-    }
-    ensure!(!tally.is_empty(), "no test's name contains '{filter}'");
-
-    if tally.has_failures() {
-        out.disable_cleanup(true);
-        println!(
-            "\nThe files of failed tests are in {}",
-            out.path().display()
-        );
-    }
-    if env::var("CI").is_ok_and(|value| value == "true") {
-        tally.fail_skips();
-    }
-    println!("\n{tally}");
-    Ok(ExitCode::from(u8::from(tally.has_failures())))
+    Ok(tally)
 }
 
 /// Gets what can be had. The tests that need the rest are skipped.

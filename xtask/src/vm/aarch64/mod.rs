@@ -85,6 +85,7 @@ fn fill(root: &Path) -> Result<()> {
     // From source, as for the probes, since rustup may not be there to add the target.
     cargo("build")
         .args([
+            "--locked",
             "--release",
             "--package=ibtrace",
             "-Zbuild-std",
@@ -97,10 +98,12 @@ fn fill(root: &Path) -> Result<()> {
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", ebpf::rust_src()?)
         .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", COMPILER)
         .run()?;
-    fs::copy(
-        build.join(TARGET).join("release/ibtrace"),
-        root.join("usr/bin/ibtrace"),
-    )?;
+    // As in a release.
+    Command::new("aarch64-linux-gnu-strip")
+        .arg("-o")
+        .arg(root.join("usr/bin/ibtrace"))
+        .arg(build.join(TARGET).join("release/ibtrace"))
+        .run()?;
 
     let (tests, bin) = (
         paths::root().join("tests"),

@@ -11,8 +11,8 @@ use crate::lab::downloads::NCCL_2_20_5;
 use crate::vm::{Kernel, kernel};
 use crate::{apt, cache, paths, progress};
 
-const PACKAGES: &str =
-    "base-files bash busybox-static coreutils ibverbs-providers iproute2 libstdc++6 util-linux";
+const PACKAGES: &str = "base-files bash binutils busybox-static coreutils dash grep \
+    ibverbs-providers iproute2 libstdc++6 util-linux";
 
 fn apt(program: &str) -> Result<Command> {
     let state = paths::cache("aarch64/apt")?;
@@ -68,10 +68,15 @@ pub fn copy(to: &Path) -> Result<()> {
 
 /// The folder with this kernel's vmlinux, lib/modules and boot-modules.
 pub fn kernel(kernel: Kernel) -> Result<PathBuf> {
-    let folder = paths::cache("aarch64")?.join(kernel.name());
+    // Grace hosts have pages of 64 KiB. The largest that Debian offers are 16 KiB, and 6.1 has 4.
+    let flavour = match kernel {
+        Kernel::V6_12 => "arm64-16k",
+        Kernel::V6_1 => "arm64",
+    };
+    let folder = paths::cache("aarch64")?.join(format!("{}-{flavour}", kernel.name()));
     let choose = || {
         let depends = |name: &str| apt::first_dependency_by(apt("apt-cache").ok()?, name);
-        Ok(vec![kernel.package("arm64", depends)?])
+        Ok(vec![kernel.package(flavour, depends)?])
     };
     cache::once(&folder, |scratch| {
         progress::during("downloading Debian's arm64 kernel", || {

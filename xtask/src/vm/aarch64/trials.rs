@@ -22,6 +22,10 @@ fn trial(kernel: Kernel, out: &Path) -> Result<()> {
         &records(&out.join("stand-in.jsonl"))?,
         &fs::read_to_string(out.join("errnos"))?,
     )?;
+    running(
+        &records(&out.join("snapshot.jsonl"))?,
+        &records(&out.join("attached.jsonl"))?,
+    )?;
     engine(
         &records(&out.join("engine.jsonl"))?,
         &fs::read(out.join("engine.json"))?,
@@ -100,6 +104,21 @@ fn stand_in(trace: &[Value], errnos: &str) -> Result<()> {
     )
 }
 
+fn running(snapshot: &[Value], attached: &[Value]) -> Result<()> {
+    let thread = snapshot.iter().find(|record| record["type"] == "thread");
+    expect(
+        "the system call of a thread that waits",
+        thread.map(|it| &it["syscall"]),
+        json!("read"),
+    )?;
+    let failure = calls(attached, "ibv_alloc_pd").next();
+    expect(
+        "errno after attaching",
+        failure.map(|call| &call["error"]["name"]),
+        json!("EINVAL"),
+    )
+}
+
 fn engine(trace: &[Value], report: &[u8]) -> Result<()> {
     let report: Value = serde_json::from_slice(report)?;
     expect(
@@ -116,6 +135,10 @@ fn engine(trace: &[Value], report: &[u8]) -> Result<()> {
         Some(&results),
         json!([true, true]),
     )?;
+    // These have no symbols, and are found through the provider's table.
+    for name in ["ibv_post_send", "ibv_post_recv", "ibv_poll_cq"] {
+        ensure!(calls(trace, name).count() > 0, "no {name} was seen");
+    }
     // A call within another that was taken for a call of its own would cut that one short.
     let cut = trace
         .iter()
