@@ -60,6 +60,14 @@ pub fn cargo(subcommand: &str) -> Command {
     command
 }
 
+/// What the checkout's compiler prints.
+pub fn rustc(arguments: &[&str]) -> Result<String> {
+    Command::new("rustc")
+        .args(arguments)
+        .current_dir(paths::root())
+        .read()
+}
+
 /// PATH, with the administrator's folders that Debian leaves out of a user's.
 pub fn search_path() -> String {
     let own = env::var("PATH").unwrap_or_else(|_| "/usr/bin:/bin".into());

@@ -1,6 +1,8 @@
 //! `cargo xtask dist`: a tarball and a Debian package, for the processor that it runs on.
 
+mod debian;
 mod glibc;
+mod licences;
 pub mod trials;
 
 use std::env;
@@ -8,7 +10,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::apt::{self, Package, Sign};
 use crate::command::{Run, cargo};
@@ -37,11 +39,6 @@ const COMPLETIONS: [(&str, &str, &str); 3] = [
     ("fish", "share/fish/vendor_completions.d", "ibtrace.fish"),
     ("zsh", ZSH_FOLDER, "_ibtrace"),
 ];
-
-/// Makes the service's user, and neither enables nor starts the service.
-const POSTINST: &str = "#!/bin/sh\nset -e\n\
-    if [ \"$1\" = configure ] && command -v systemd-sysusers >/dev/null; then\n\
-    \tsystemd-sysusers ibtrace.conf\nfi\n";
 
 pub struct Release {
     pub tarball: PathBuf,
@@ -77,7 +74,7 @@ pub fn make() -> Result<Release> {
         .arg(&name)
         .current_dir(scratch.path())
         .run()?;
-    let package = package(&prefix, &out)?;
+    let package = debian::package(&prefix, &out)?;
     Ok(Release { tarball, package })
 }
 
@@ -105,7 +102,7 @@ fn build(folder: &Path) -> Result<PathBuf> {
 fn lay_out(built: &Path, prefix: &Path) -> Result<()> {
     let binary = paths::create(&prefix.join("bin"))?.join("ibtrace");
     Command::new("strip")
-        .arg("-o")
+        .args(["--remove-section=.comment", "-o"])
         .args([&binary, built])
         .run()?;
     glibc::check(&binary)?;
@@ -129,57 +126,10 @@ fn lay_out(built: &Path, prefix: &Path) -> Result<()> {
             ])
             .run()?;
     }
+    licences::write(&prefix.join("share/doc/ibtrace"))?;
     // Whatever the umask of the checkout was.
     Command::new("chmod")
         .args(["--recursive", "u=rwX,go=rX"])
         .arg(prefix)
         .run()
-}
-
-/// Moves `prefix` into a package for /usr.
-fn package(prefix: &Path, out: &Path) -> Result<PathBuf> {
-    let root = paths::create(&prefix.with_file_name("package"))?;
-    let usr = root.join("usr");
-    fs::rename(prefix, &usr)?;
-    // Debian's zsh looks in site-functions only under /usr/local.
-    fs::rename(
-        usr.join(ZSH_FOLDER),
-        usr.join("share/zsh/vendor-completions"),
-    )?;
-    fs::copy(
-        paths::root().join("LICENSE-MIT"),
-        usr.join("share/doc/ibtrace/copyright"),
-    )?;
-
-    let architecture = if cfg!(target_arch = "aarch64") {
-        "arm64"
-    } else {
-        "amd64"
-    };
-    let size = Command::new("du").arg("-ks").arg(&usr).read()?;
-    let size = size.split_whitespace().next().context("du gave no size")?;
-    let maintainer = env::var("DEBEMAIL").unwrap_or_else(|_| "The ibtrace project".into());
-    let control = format!(
-        "Package: ibtrace\nVersion: {VERSION}\nArchitecture: {architecture}\nMaintainer: {maintainer}\n\
-         Installed-Size: {size}\nDepends: libc6 (>= {}), libgcc-s1 | libgcc1\nSuggests: ibverbs-providers\n\
-         Section: admin\nPriority: optional\n\
-         Description: tracer of the RDMA, CUDA and NCCL calls of a training job\n \
-         Shows where a job left the reference sequence, why, and the fix.\n",
-        glibc::OLDEST
-    );
-    let metadata = paths::create(&root.join("DEBIAN"))?;
-    fs::write(metadata.join("control"), control)?;
-    fs::write(metadata.join("postinst"), POSTINST)?;
-    Command::new("chmod")
-        .arg("755")
-        .arg(metadata.join("postinst"))
-        .run()?;
-
-    let package = out.join(format!("ibtrace_{VERSION}_{architecture}.deb"));
-    // Every dpkg reads gzip.
-    Command::new("dpkg-deb")
-        .args(["--root-owner-group", "-Zgzip", "--build"])
-        .args([&root, &package])
-        .read()?;
-    Ok(package)
 }

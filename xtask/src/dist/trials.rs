@@ -1,47 +1,98 @@
 //! Installs ibtrace in each way that a user can, in a guest, and traces a failing job with it.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::OnceLock;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::glibc;
-use crate::command::{Run, cargo};
+use super::{Release, glibc};
+use crate::apt::{self, Package, Sign};
+use crate::command::{Run, cargo, which};
 use crate::test::Trial;
 use crate::vm::{Guest, Kernel};
-use crate::{cache, paths};
+use crate::{cache, lab, paths};
 
 pub const ALL: [Trial; 3] = [
-    ("lab::install::tarball", |out| {
-        install("tarball", &super::make()?.tarball, out)?;
+    ("lab::install::dist::tarball", |out| {
+        install("tarball", &release()?.tarball, out)?;
         explain_on_old_glibc(out)
     }),
-    ("lab::install::deb", |out| {
-        install("deb", &super::make()?.package, out)
+    ("lab::install::dist::deb", |out| {
+        install("deb", &release()?.package, out)
     }),
     ("lab::install::cargo", |out| {
         install("binary", &cargo_install(out)?, out)
     }),
 ];
 
+/// What reads the man pages and the completions.
+const READERS: &[Package] = &[
+    Package(
+        "bash-completion",
+        Sign::File("/usr/share/bash-completion/bash_completion"),
+    ),
+    Package("fish", Sign::Program("fish")),
+    Package("man-db", Sign::Program("mandb")),
+    Package("zsh", Sign::Program("zsh")),
+];
+/// All that `cargo install` may run: Rust, and the C toolchain that it links with.
+const TOOLS: [&str; 5] = ["rustc", "cc", "as", "ld", "ar"];
+
+/// Made once, for all the trials of a run.
+fn release() -> Result<&'static Release> {
+    static MADE: OnceLock<Release> = OnceLock::new();
+    if let Some(made) = MADE.get() {
+        return Ok(made);
+    }
+    apt::install(&[READERS])?;
+    let made = super::make()?;
+    Ok(MADE.get_or_init(|| made))
+}
+
 /// Installs the last commit, from a folder that none of the checkout's settings reach.
 fn cargo_install(out: &Path) -> Result<PathBuf> {
     let elsewhere = tempfile::tempdir()?;
+    // Both folders stay, so that the next run compiles only what has changed.
+    let kept = paths::target().join("cargo-install");
+    let tools = paths::create(&kept.join("tools"))?;
+    for tool in TOOLS {
+        let link = tools.join(tool);
+        if link.is_symlink() {
+            fs::remove_file(&link)?;
+        }
+        let program = which(tool).with_context(|| format!("{tool} is not installed"))?;
+        symlink(program, link)?;
+    }
     cargo("install")
         .args(["--locked", "--git"])
         .arg(format!("file://{}", paths::root().display()))
         .args(["ibtrace", "--root"])
         .arg(out)
         .current_dir(elsewhere.path())
-        .env_remove("CARGO_TARGET_DIR")
+        .env("PATH", tools)
+        .env("CARGO_TARGET_DIR", kept.join("build"))
         .env_remove("RUSTC_BOOTSTRAP")
         .run()?;
-    Ok(out.join("bin/ibtrace"))
+    let (binary, installed) = (
+        out.join("bin/ibtrace"),
+        paths::files_under(&out.join("bin"))?,
+    );
+    ensure!(
+        installed == [binary.as_path()],
+        "cargo installed {installed:?}"
+    );
+    Ok(binary)
 }
 
 fn install(kind: &str, file: &Path, out: &Path) -> Result<()> {
+    lab::install_packages()?;
+    for problem in lab::fill()? {
+        eprintln!("xtask: {problem}");
+    }
     let script = paths::root().join("tests/lab/installed");
     let guest = Guest {
         kernel: Kernel::V6_12,

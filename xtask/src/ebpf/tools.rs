@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::command::{Run, cargo};
+use crate::command::{Run, cargo, rustc};
 use crate::{cache, paths, progress};
 
 /// The last version that borrows rustc's own LLVM; later ones need one installed.
@@ -58,11 +58,4 @@ pub fn rust_src() -> Result<PathBuf> {
         .context("the probes need rust-src, and `rustup component add rust-src` did not add it")?;
         Ok(cached)
     })
-}
-
-fn rustc(arguments: &[&str]) -> Result<String> {
-    Command::new("rustc")
-        .args(arguments)
-        .current_dir(paths::root())
-        .read()
 }
