@@ -1,7 +1,7 @@
 //! Real traces of format 1, which every later version must open whole. They are never recorded
 //! again, and an expectation changes only as a correction.
 
-use std::fs;
+use std::{fs, process::Command};
 
 use anyhow::{Result, ensure};
 use serde_json::json;
@@ -65,7 +65,11 @@ fn saved_again(scratch: &Scratch) -> Result<()> {
         .encode_utf16()
         .flat_map(u16::to_le_bytes)
         .collect();
-    let forms: [(_, Vec<u8>); 7] = [
+    fs::write(scratch.path("packed"), &both)?;
+    (scratch.run("gzip", Command::new("gzip").arg("packed"))?).expect_code(0)?;
+    let forms: [(_, Vec<u8>); 9] = [
+        ("gzip", fs::read(scratch.path("packed.gz"))?),
+        ("CR", both.replace('\n', "\r").into()),
         ("marks", format!("\u{feff}{first}\u{feff}{second}").into()),
         ("CRLF", both.replace('\n', "\r\n").into()),
         (

@@ -37,6 +37,12 @@ pub fn tests() -> Vec<Test> {
             256,
         ),
         refused(
+            "endless_trace_gzipped",
+            r#"(echo "$HEADER"; tr '\0' '\n' </dev/zero) | gzip"#,
+            "500 times its size",
+            256,
+        ),
+        refused(
             "endless_log_packed",
             r#"tr '\0' x </dev/zero | zstd -1"#,
             "500 times its size",

@@ -16,8 +16,10 @@ pub fn tests() -> Vec<Test> {
         Test::new("killed_compressed", &needs, |scratch| {
             killed(scratch, "trace.zst")
         }),
+        Test::new("killed_quiet", &needs, killed_quiet),
         Test::new("disk_fills_compressed", &needs, disk_fills),
         Test::new("pipe_closes", &needs, pipe_closes),
+        Test::new("pipe_closes_compressed", &needs, compressed_pipe_closes),
     ]
 }
 
@@ -47,6 +49,29 @@ fn killed(scratch: &Scratch, file: &str) -> Result<()> {
     report.expect_verdict("diverged")?;
     assert!(report.text.contains("cut off"), "{}", report.text);
     Ok(())
+}
+
+/// So does a call that succeeds, and is not shown.
+fn killed_quiet(scratch: &Scratch) -> Result<()> {
+    job::build(scratch)?;
+    let steps = [STANDIN, "wait", "cuInit", "wait"];
+    let mut job = job::start(scratch, "job", &mut caller(&steps))?;
+    let mut tracer = ibtrace();
+    tracer.args(["--quiet", "-o", "trace.zst", "--ready-file", "ready"]);
+    let mut tracer = scratch.spawn("live", tracer.args(["-p", &job.pid().to_string()]))?;
+    tracer.wait_until_it_makes(&scratch.path("ready"))?;
+    job.send("\n")?;
+    wait_until("the call", || has_call(scratch, "trace.zst"))?;
+    tracer.signal(libc::SIGKILL)?;
+    tracer.wait()?;
+    job.wait()?.expect_code(0)?;
+    let report = Report::of(scratch, &scratch.path("trace.zst"))?;
+    assert_eq!(report.json["processes"][0]["calls"], 1, "{}", report.text);
+    Ok(())
+}
+
+fn has_call(scratch: &Scratch, file: &str) -> Result<bool> {
+    Ok(super::unpack(scratch, &scratch.path(file))?.contains(r#""name":"cuInit""#))
 }
 
 /// Calls that were shown while there was room are in the file.
@@ -91,4 +116,24 @@ fn pipe_closes(scratch: &Scratch) -> Result<()> {
     expect_message(&run, &["pipe", "Broken pipe"])?;
     assert_eq!(run.stdout, "waiting\ncuInit = 0\n");
     Report::of(scratch, &scratch.path("trace.jsonl"))?.expect_verdict("inconclusive")
+}
+
+/// What the reader of a pipe got before it left can be unpacked and explained.
+fn compressed_pipe_closes(scratch: &Scratch) -> Result<()> {
+    job::build(scratch)?;
+    (scratch.run("mkfifo", &mut shell("mkfifo pipe.zst; : >trace.zst"))?).expect_code(0)?;
+    let mut reader = scratch.spawn("reader", &mut shell("exec cat pipe.zst >trace.zst"))?;
+    let mut tracer = ibtrace();
+    tracer.args(["--quiet", "-o", "pipe.zst", "--", "./caller", STANDIN]);
+    let mut tracer = scratch.spawn("live", tracer.args(["cuInit", "wait", "cuCtxSetCurrent 1"]))?;
+    wait_until("the call", || has_call(scratch, "trace.zst"))?;
+    reader.signal(libc::SIGKILL)?;
+    reader.wait()?;
+    let run = tracer.wait()?.expect_code(125)?;
+    expect_message(&run, &["pipe.zst", "Broken pipe"])?;
+    assert_eq!(run.stdout, "cuInit = 0\nwaiting\ncuCtxSetCurrent = 0\n");
+    let report = Report::of(scratch, &scratch.path("trace.zst"))?;
+    assert_eq!(report.json["processes"][0]["calls"], 1, "{}", report.text);
+    assert!(report.text.contains("cut off"), "{}", report.text);
+    Ok(())
 }

@@ -50,6 +50,44 @@ fn an_unfinished_compressed_file_is_read_up_to_its_last_flush() {
 }
 
 #[test]
+fn a_compressed_file_that_is_cut_anywhere_keeps_all_that_was_flushed_before() {
+    let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
+    let flushes = [HEADER, CALL, CALL, CALL].map(|line| {
+        io::Write::write_all(&mut encoder, format!("{line}\n").as_bytes()).unwrap();
+        io::Write::flush(&mut encoder).unwrap();
+        encoder.get_ref().len()
+    });
+    for cut in flushes[0]..=flushes[3] {
+        let kinds = kinds(&encoder.get_ref()[..cut]).unwrap();
+        let whole = flushes.iter().filter(|end| **end <= cut).count();
+        assert_eq!((kinds.len(), &*kinds[whole]), (whole + 1, "gap"), "{cut}");
+    }
+}
+
+#[test]
+fn each_limit_on_a_line_lies_where_it_is_stated() {
+    let with = |line: &str| match kinds(format!("{HEADER}\n{line}\n").as_bytes()) {
+        Ok(kinds) => Ok(kinds[1].clone()),
+        Err(Error::Beyond(limit)) => Err(limit),
+        Err(other) => panic!("{other}"),
+    };
+    let padded = |line: &str, length: usize| {
+        line.replacen(',', &format!(",{}", " ".repeat(length - line.len())), 1)
+    };
+    assert_eq!(with(&padded(CALL, 1 << 20)), Ok("call".into()));
+    assert_eq!(with(&padded(CALL, (1 << 20) + 1)), Err(Limit::Call));
+    assert_eq!(with(&padded(HEADER, 16 << 20)), Ok("header".into()));
+    assert_eq!(with(&padded(HEADER, (16 << 20) + 1)), Err(Limit::Line));
+    // The record itself is the first level.
+    let nested = |levels: usize| {
+        let value = "[".repeat(levels - 1) + &"]".repeat(levels - 1);
+        CALL.replace("\"ret\":0", &format!("\"ret\":{value}"))
+    };
+    assert_eq!(with(&nested(127)), Ok("call".into()));
+    assert_eq!(with(&nested(128)), Err(Limit::Nesting));
+}
+
+#[test]
 fn other_files_are_refused() {
     assert!(matches!(kinds(b"\n"), Err(Error::Empty)));
     assert!(matches!(
