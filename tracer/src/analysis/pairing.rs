@@ -71,7 +71,9 @@ enum Name {
 
 pub struct Pairing<'a> {
     job: &'a Job,
-    by_name: HashMap<(u64, Name), Vec<End<'a>>>,
+    /// By number and name, and once more with the number that each was connected to. Each list is
+    /// in the order of hosts and then of time, since thousands of hosts can share an address.
+    by_name: HashMap<(u64, Name, Option<u64>), Vec<End<'a>>>,
     names: HashSet<Name>,
 }
 
@@ -79,14 +81,17 @@ impl<'a> Pairing<'a> {
     pub fn new(job: &'a Job) -> Self {
         let mut by_name = HashMap::<_, Vec<_>>::new();
         for end in ends(job) {
+            let (number, destination) = (end.queue_pair.number, end.queue_pair.destination());
             for name in end.names() {
-                by_name
-                    .entry((end.queue_pair.number, name))
-                    .or_default()
-                    .push(end);
+                for to in destination.map(Some).into_iter().chain([None]) {
+                    by_name.entry((number, name, to)).or_default().push(end);
+                }
             }
         }
-        let names = by_name.keys().map(|(_, name)| *name).collect();
+        for alike in by_name.values_mut() {
+            alike.sort_by_key(|end| (job.host(end.process), end.queue_pair.since));
+        }
+        let names = by_name.keys().map(|(_, name, _)| *name).collect();
         Self {
             job,
             by_name,
@@ -106,27 +111,25 @@ impl<'a> Pairing<'a> {
         let name = address
             .route
             .map_or(Name::Lid(address.dlid), |(_, dgid)| Name::Gid(dgid));
-        let points_back =
-            |other: &End| other.queue_pair.destination() == Some(end.queue_pair.number);
-        let same_host = |other: &End| self.job.same_host(end.process, other.process);
-        let mut candidates = self
-            .by_name
-            .get(&(end.queue_pair.destination()?, name))?
-            .clone();
-        // A number comes round again, after a reset or once it is free.
-        candidates.retain(|other| !same_host(other) || other.queue_pair.since <= connect.time);
-        if candidates.iter().all(same_host) {
-            return candidates
-                .into_iter()
-                .max_by_key(|other| other.queue_pair.since);
+        let (number, host) = (end.queue_pair.destination()?, self.job.host(end.process));
+        // Those on the same host, and those on the hosts before and after it.
+        let candidates = |to| {
+            let all = self.by_name.get(&(number, name, to))?;
+            let host_of = |other: &End| self.job.host(other.process);
+            let (before, rest) = all.split_at(all.partition_point(|it| host_of(it) < host));
+            let (near, after) = rest.split_at(rest.partition_point(|it| host_of(it) == host));
+            // A number comes round again, after a reset or once it is free.
+            let made = near.partition_point(|it| it.queue_pair.since <= connect.time);
+            Some([&near[..made], before, after])
+        };
+        let only = |all: [&[End<'a>]; 3]| {
+            let mut all = all.into_iter().flatten().copied();
+            all.next().filter(|_| all.next().is_none())
+        };
+        match candidates(None)? {
+            [near, [], []] => near.last().copied(),
+            all => only(all).or_else(|| only(candidates(Some(end.queue_pair.number))?)),
         }
-        if candidates.len() > 1 {
-            candidates.retain(points_back);
-        }
-        candidates
-            .first()
-            .copied()
-            .filter(|_| candidates.len() == 1)
     }
 }
 

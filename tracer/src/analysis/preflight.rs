@@ -73,10 +73,13 @@ pub fn subject(trial: &Trial) -> String {
 }
 
 pub fn findings(scene: &Scene) -> Vec<Finding> {
-    let mut all = Vec::new();
+    let (mut all, mut checked) = (Vec::new(), None);
     for (index, process) in scene.processes() {
         let source = scene.source(process);
-        if source.header.mode != Mode::Check {
+        // A check is of one process, and all of its trials are that one's.
+        if source.header.mode != Mode::Check
+            || checked.replace(process.source) == Some(process.source)
+        {
             continue;
         }
         let ask = |trial| {

@@ -3,7 +3,10 @@
 //! A communicator is the best witness. A launcher's variables are inherited by every helper that a
 //! rank starts, so of the processes that carry one value only the one that does the work gets it.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, HashSet},
+};
 
 use serde::Serialize;
 
@@ -54,9 +57,12 @@ fn overlap(a: &Process, b: &Process) -> bool {
     started_before_end_of(a, b) && started_before_end_of(b, a)
 }
 
+fn strength(process: &Process) -> (bool, Involvement) {
+    (process.membership.is_some(), process.involvement)
+}
+
 /// Whether `rival`, which carries the same variable, has as good a claim as `process` or a better one.
 fn contests(rival: &Process, process: &Process) -> bool {
-    let strength = |process: &Process| (process.membership.is_some(), process.involvement);
     if strength(rival) != strength(process) {
         return strength(rival) > strength(process);
     }
@@ -67,7 +73,8 @@ fn contests(rival: &Process, process: &Process) -> bool {
 /// The rank of each of the job's processes.
 pub fn assign(job: &Job) -> Vec<Option<Rank>> {
     let mut by_variable = HashMap::<_, Vec<&Process>>::new();
-    let mut by_communicator = HashMap::<_, Vec<&Process>>::new();
+    // For each rank of a communicator, what the launcher calls those that have it.
+    let mut by_communicator = HashMap::<_, HashSet<_>>::new();
     let active = |process: &&Process| process.involvement != Involvement::None;
     for process in job.processes.iter().filter(active) {
         if let Some(rank) = from_variables(process) {
@@ -80,28 +87,24 @@ pub fn assign(job: &Job) -> Vec<Option<Rank>> {
             by_communicator
                 .entry(membership.rank)
                 .or_default()
-                .push(process);
+                .insert(from_variables(process));
         }
+    }
+    // So that the search for a better claim ends at once.
+    for rivals in by_variable.values_mut() {
+        rivals.sort_by_key(|rival| Reverse(strength(rival)));
     }
 
     let rank_of = |process: &Process| {
-        let others = |group: &[&Process], test: &dyn Fn(&Process) -> bool| {
-            group
-                .iter()
-                .any(|other| !std::ptr::eq(*other, process) && test(other))
-        };
         let inherited = from_variables(process).filter(|rank| {
-            !others(&by_variable[&(process.source, *rank)], &|rival| {
-                contests(rival, process)
-            })
+            let mut rivals = by_variable[&(process.source, *rank)].iter();
+            !rivals.any(|rival| !std::ptr::eq(*rival, process) && contests(rival, process))
         });
         let Some(membership) = process.membership else {
             return inherited;
         };
         // Where ranks only ever join subgroups, several are "rank 0", and the launcher's numbers say more.
-        let shared = others(&by_communicator[&membership.rank], &|other| {
-            from_variables(other) != from_variables(process)
-        });
+        let shared = by_communicator[&membership.rank].len() > 1;
         inherited
             .filter(|launched| shared || is_subgroup(process, membership, *launched))
             .or(Some(Rank {

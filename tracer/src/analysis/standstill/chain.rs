@@ -8,7 +8,7 @@ use super::{
 };
 use crate::analysis::{
     model::{
-        communicators::Aim,
+        communicators::{Aim, MAX_RANKS},
         operation::{Lane, Operation},
     },
     scene::Scene,
@@ -84,6 +84,8 @@ pub struct Chain<'a, 'b> {
     pub needs: BTreeMap<usize, Needs<'a>>,
     /// For each group, the fewest collectives and splits that a rank has made.
     least: HashMap<usize, (u64, u64)>,
+    /// How many more ranks may be looked for. One call can claim a million of them.
+    ranks_left: u32,
 }
 
 impl<'a, 'b> Chain<'a, 'b> {
@@ -107,6 +109,7 @@ impl<'a, 'b> Chain<'a, 'b> {
             shortfalls: BTreeMap::new(),
             needs: BTreeMap::new(),
             least: compared.filter_map(least).collect(),
+            ranks_left: MAX_RANKS,
         };
         for (index, stuck) in stuck {
             let mut needs = Needs::default();
@@ -134,7 +137,17 @@ impl<'a, 'b> Chain<'a, 'b> {
         let group = groups.get(at);
         let mut steps = Vec::new();
         match aim {
-            Aim::Join(_) if group.absent().next().is_some() => steps.push(Step::Join),
+            Aim::Join(_) if self.shortfalls.contains_key(&(at, Step::Join)) => {
+                steps.push(Step::Join)
+            }
+            Aim::Join(_) if group.absent().next().is_some() => {
+                let Some(left) = self.ranks_left.checked_sub(group.size.unwrap_or(0)) else {
+                    needs.is_uncounted = true;
+                    return true;
+                };
+                self.ranks_left = left;
+                steps.push(Step::Join)
+            }
             Aim::Split(_, number) if number > least.1 => steps.push(Step::Split(least.1 + 1)),
             Aim::Join(_) | Aim::Split(..) => return true,
             Aim::Work { after, until, .. } => {

@@ -113,3 +113,10 @@ fn acs_is_a_suspect_on_bare_metal_and_never_proven() {
     guest["virtual_machine"] = true.into();
     is_silent(with(guest), "pcie-acs-iommu");
 }
+
+#[test]
+fn a_failed_trial_is_one_finding_however_many_processes_the_trace_has() {
+    let mut script = host();
+    loops_back(&mut script, Some(("ibv_create_cq", "EIO"))).process(2, &[], json!({}));
+    assert_eq!(only(script.report()).processes[0].pid, Some(1));
+}
