@@ -41,6 +41,9 @@ pub mod plan;
 #[doc(hidden)]
 pub mod verbs;
 
+#[cfg(any(test, feature = "fuzz"))]
+#[doc(hidden)]
+pub use engine::fuzz;
 #[doc(hidden)]
 pub use engine::loopback;
 pub use engine::{Abort, Communicator, Rendezvous};

@@ -10,6 +10,9 @@ mod capture;
 mod catalog;
 mod cli;
 mod commands;
+#[cfg(any(test, feature = "fuzz"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod host;
 mod outfile;
 mod output;

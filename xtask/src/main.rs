@@ -7,6 +7,7 @@ mod command;
 mod demo;
 mod dist;
 mod ebpf;
+mod fuzz;
 mod lab;
 mod lint;
 mod paths;
@@ -33,6 +34,8 @@ enum Task {
     Score(score::Options),
     /// Run one benchmark, or all
     Bench(bench::Options),
+    /// Run one fuzz target, or all
+    Fuzz(fuzz::Options),
     /// Run rustfmt, clippy, shellcheck, ruff, mypy and the C compiler's warnings
     Lint,
     /// Rebuild the embedded probes
@@ -59,6 +62,7 @@ fn main() -> ExitCode {
         Task::Test(options) => test::run(&options),
         Task::Score(options) => score::run(&options),
         Task::Bench(options) => bench::run(&options).map(success),
+        Task::Fuzz(options) => fuzz::run(&options).map(success),
         Task::Lint => lint::run().map(success),
         Task::Ebpf(options) => ebpf::run(&options).map(success),
         Task::Dist => dist::run().map(success),

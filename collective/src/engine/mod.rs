@@ -20,6 +20,8 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::time::Duration;
 
 pub use bootstrap::Rendezvous;
+#[cfg(any(test, feature = "fuzz"))]
+pub use bootstrap::fuzz;
 use group::Group;
 use network::Network;
 pub use wait::Abort;

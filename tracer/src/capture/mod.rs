@@ -5,6 +5,8 @@ mod elf;
 mod facts;
 mod folds;
 mod follow;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod kernel;
 pub mod launch;
 mod memo;

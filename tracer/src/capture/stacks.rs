@@ -2,60 +2,82 @@
 //!
 //! It needs nothing of the process, which may be dead: its files were opened when they were mapped.
 
-use std::{collections::HashMap, os::fd::AsRawFd, sync::Arc};
-
-use blazesym::symbolize::{
-    Input, Symbolized, Symbolizer,
-    source::{Elf, Source},
+use std::{
+    collections::HashMap,
+    fs::File,
+    sync::{Arc, Weak},
 };
+
 use framehop::{
     CacheNative, FrameAddress, MayAllocateDuringUnwind, UnwindRegsNative, Unwinder, UnwinderNative,
 };
 use ibtrace_ebpf::event::Stack;
 
-use super::{Module, elf::unwind_tables};
-use crate::trace::Frame;
+use super::{
+    Module,
+    elf::{
+        symbols::Symbols,
+        unwind_tables::{self, UnwindTables},
+    },
+};
+use crate::{host::memory::Mapping, trace::Frame};
 
-const MAX_FRAMES: usize = 24;
+pub const MAX_FRAMES: usize = 24;
 
 /// One process's code.
 #[derive(Default)]
 struct Space {
-    /// Each with whether the unwinder has its tables; those are read when a stack first needs them.
-    modules: Vec<(Arc<Module>, bool)>,
+    places: Vec<Place>,
     unwinder: UnwinderNative<Arc<[u8]>, MayAllocateDuringUnwind>,
 }
 
+struct Place {
+    mapping: Mapping,
+    file: Arc<File>,
+    /// What the process adds to the file's addresses, once a stack has led here.
+    bias: Option<u64>,
+}
+
+/// What a file says of its code. It is read when a stack first needs it, and serves all processes.
+struct Tables {
+    file: Weak<File>,
+    symbols: Symbols,
+    rules: Option<UnwindTables>,
+}
+
+#[derive(Default)]
 pub struct Stacks {
     spaces: HashMap<u32, Space>,
     cache: CacheNative<MayAllocateDuringUnwind>,
-    symbolizer: Symbolizer,
+    tables: Vec<Tables>,
 }
 
 impl Stacks {
     pub fn new() -> Self {
-        Self {
-            spaces: HashMap::new(),
-            cache: CacheNative::new(),
-            symbolizer: Symbolizer::builder()
-                .enable_code_info(false)
-                .enable_inlined_fns(false)
-                .build(),
-        }
+        Self::default()
     }
 
     pub fn set_modules(&mut self, pid: u32, modules: Vec<Arc<Module>>) {
-        self.spaces.insert(
-            pid,
-            Space {
-                modules: modules.into_iter().map(|module| (module, false)).collect(),
-                ..Space::default()
-            },
-        );
+        let file = |module: &Arc<Module>| (module.mapping.clone(), module.handle.clone());
+        self.set_files(pid, modules.iter().map(file));
+    }
+
+    pub fn set_files(&mut self, pid: u32, files: impl IntoIterator<Item = (Mapping, Arc<File>)>) {
+        let place = |(mapping, file)| Place {
+            mapping,
+            file,
+            bias: None,
+        };
+        let space = Space {
+            places: files.into_iter().map(place).collect(),
+            ..Space::default()
+        };
+        self.spaces.insert(pid, space);
     }
 
     pub fn forget(&mut self, pid: u32) {
         self.spaces.remove(&pid);
+        self.tables.retain(|it| it.file.strong_count() > 0);
     }
 
     /// The callers, the nearest first, as far as the copy and the files' tables reach.
@@ -81,33 +103,30 @@ impl Stacks {
         {
             // The call itself lies before the return address, which may be past the function's end.
             let call = address.address_for_lookup();
-            let Some((offset, (module, known))) = space
-                .modules
-                .iter_mut()
-                .find_map(|entry| Some((entry.0.mapping.offset_of(call)?, entry)))
+            let mut places = space.places.iter_mut();
+            let Some((offset, place)) =
+                places.find_map(|place| Some((place.mapping.offset_of(call)?, place)))
             else {
                 break;
             };
+            let tables = Tables::of(&place.file, &mut self.tables);
+            if place.bias.is_none() {
+                let address = unwind_tables::code_address(&place.file, offset);
+                place.bias = address.map(|address| call.wrapping_sub(address));
+                if let Some((rules, bias)) = tables.rules.as_ref().zip(place.bias) {
+                    (space.unwinder).add_module(rules.module(place.mapping.range.clone(), bias));
+                }
+            }
+            let within = place.bias.map(|bias| call.wrapping_sub(bias));
             frames.push(Frame {
-                function: function(&self.symbolizer, module, offset),
-                file: module.mapping.path.clone(),
+                function: within.and_then(|within| tables.symbols.function(&place.file, within)),
+                file: place.mapping.path.clone(),
                 offset: format!("{:#x}", offset.wrapping_add(1)),
             });
-            if !*known {
-                // Without tables the unwinder would guess by frame pointers, and invent callers.
-                let Some(tables) = unwind_tables::read(&module.handle, offset)
-                    .filter(|tables| tables.sections.eh_frame.is_some())
-                else {
-                    break;
-                };
-                let base = call.wrapping_sub(tables.code_address);
-                space.unwinder.add_module(framehop::Module::new(
-                    String::new(),
-                    module.mapping.range.clone(),
-                    base,
-                    tables.sections,
-                ));
-                *known = true;
+            // Without tables the unwinder would guess by frame pointers, and invent callers.
+            let rules = tables.rules.as_ref().zip(within);
+            if !rules.is_some_and(|(rules, within)| rules.can_follow(within)) {
+                break;
             }
             next = space
                 .unwinder
@@ -116,6 +135,21 @@ impl Stacks {
                 .flatten();
         }
         frames
+    }
+}
+
+impl Tables {
+    fn of<'a>(file: &Arc<File>, known: &'a mut Vec<Self>) -> &'a Self {
+        let found = (known.iter()).position(|it| it.file.as_ptr() == Arc::as_ptr(file));
+        let at = found.unwrap_or_else(|| {
+            known.push(Self {
+                file: Arc::downgrade(file),
+                symbols: Symbols::read(file).unwrap_or_default(),
+                rules: unwind_tables::read(file),
+            });
+            known.len() - 1
+        });
+        &known[at]
     }
 }
 
@@ -138,22 +172,4 @@ fn registers(stack: &Stack) -> UnwindRegsNative {
         stack.stack_pointer,
         stack.frame_pointer,
     )
-}
-
-fn function(symbolizer: &Symbolizer, module: &Module, offset: u64) -> Option<String> {
-    let source = Source::Elf(Elf {
-        debug_syms: false,
-        ..Elf::new(format!("/proc/self/fd/{}", module.handle.as_raw_fd()))
-    });
-    match symbolizer
-        .symbolize_single(&source, Input::FileOffset(offset))
-        .ok()?
-    {
-        // A symbol without a size may be far from the place, as in a stripped file.
-        Symbolized::Sym(symbol) => symbol
-            .size
-            .filter(|size| *size > 0)
-            .map(|_| symbol.name.into_owned()),
-        Symbolized::Unknown(_) => None,
-    }
 }

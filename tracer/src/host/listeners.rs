@@ -71,7 +71,7 @@ pub fn printed_endpoint(text: &str) -> Option<SocketAddr> {
 }
 
 /// Listeners come first, so the connections, of which there may be millions, are not read.
-fn listeners_in(table: impl BufRead) -> Vec<String> {
+pub(super) fn listeners_in(table: impl BufRead) -> Vec<String> {
     let listener = |line: String| {
         let mut columns = line.split_whitespace();
         let local = columns.nth(1)?;

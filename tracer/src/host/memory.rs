@@ -1,12 +1,9 @@
 //! A process's mappings, and reading them. All of it goes through one of its live threads.
 
-use std::{
-    fs::{self, File},
-    io,
-    ops::Range,
-    os::unix::fs::FileExt,
-    path::PathBuf,
-};
+use std::{fs::File, io, ops::Range, os::unix::fs::FileExt, path::PathBuf};
+
+/// Half a million ordinary lines. A path there has no limit on its length.
+const MAX_MAPS_BYTES: u64 = 64 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mapping {
@@ -41,7 +38,7 @@ impl Mapping {
             .then(|| address.wrapping_sub(self.file_start()))
     }
 
-    fn parse(line: &str) -> Option<Self> {
+    pub(super) fn parse(line: &str) -> Option<Self> {
         let hex = |digits| u64::from_str_radix(digits, 16).ok();
         let mut columns = line.splitn(6, ' ');
         let (start, end) = columns.next()?.split_once('-')?;
@@ -59,7 +56,7 @@ impl Mapping {
 
 /// Empty once the thread has exited.
 pub fn mappings(tid: u32) -> io::Result<Vec<Mapping>> {
-    let maps = fs::read(format!("/proc/{tid}/maps"))?;
+    let maps = super::read_at_most(&format!("/proc/{tid}/maps"), MAX_MAPS_BYTES)?;
     Ok(String::from_utf8_lossy(&maps)
         .lines()
         .filter_map(Mapping::parse)

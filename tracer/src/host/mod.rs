@@ -5,6 +5,8 @@ pub mod clock;
 pub mod confined;
 #[cfg(test)]
 mod fixture;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 pub mod hardware;
 pub mod inherited;
 pub mod invoker;
@@ -17,7 +19,21 @@ pub mod process;
 pub mod rdma;
 pub mod view;
 
+use std::{
+    fs::File,
+    io::{self, Read},
+};
+
 use nix::sys::utsname::uname;
+
+/// All of a file of /proc whose length the process chooses, unless that is over `limit` bytes.
+fn read_at_most(path: &str, limit: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
+    (bytes.len() as u64 <= limit)
+        .then_some(bytes)
+        .ok_or_else(|| io::ErrorKind::FileTooLarge.into())
+}
 
 /// The host's name and its kernel's release.
 pub fn identity() -> (String, String) {
@@ -25,4 +41,14 @@ pub fn identity() -> (String, String) {
     uname()
         .map(|names| (text(names.nodename()), text(names.release())))
         .unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_endless_file_is_refused() {
+        let error = super::read_at_most("/dev/zero", 100).unwrap_err();
+        assert_eq!(error.kind(), std::io::ErrorKind::FileTooLarge);
+        assert!(super::read_at_most("/dev/null", 0).unwrap().is_empty());
+    }
 }

@@ -40,13 +40,15 @@ const KEPT_NAMES: &[&str] = &[
     "LD_LIBRARY_PATH",
     "LD_PRELOAD",
 ];
-const MAX_COMMAND_BYTES: usize = 4096;
+pub(super) const MAX_COMMAND_BYTES: usize = 4096;
 /// Of all kept variables together, so that no process can make its record too long to be read.
 const MAX_VARIABLE_BYTES: usize = 256 << 10;
+/// More than `execve` takes. With `prctl` a process can declare any of its memory to be its variables.
+const MAX_ENVIRONMENT_BYTES: u64 = 8 << 20;
 pub const CAP_IPC_LOCK: u32 = 14;
 
 /// The lines of /proc/PID/status.
-pub struct Status(String);
+pub struct Status(pub(super) String);
 
 impl Status {
     pub fn of(pid: u32) -> io::Result<Self> {
@@ -151,6 +153,11 @@ pub fn children() -> BTreeMap<u32, Vec<u32>> {
 
 /// The variables that the process was started with.
 pub fn environment(pid: u32) -> io::Result<Vec<(OsString, OsString)>> {
+    super::read_at_most(&format!("/proc/{pid}/environ"), MAX_ENVIRONMENT_BYTES)
+        .map(|bytes| variables_in(&bytes))
+}
+
+pub(super) fn variables_in(bytes: &[u8]) -> Vec<(OsString, OsString)> {
     let split = |entry: &[u8]| {
         let (name, value) = entry.split_at(entry.iter().position(|byte| *byte == b'=')?);
         Some((
@@ -158,10 +165,7 @@ pub fn environment(pid: u32) -> io::Result<Vec<(OsString, OsString)>> {
             OsStr::from_bytes(&value[1..]).into(),
         ))
     };
-    Ok(fs::read(format!("/proc/{pid}/environ"))?
-        .split(|byte| *byte == 0)
-        .filter_map(split)
-        .collect())
+    bytes.split(|byte| *byte == 0).filter_map(split).collect()
 }
 
 pub fn is_kept(name: &str) -> bool {
@@ -191,7 +195,7 @@ pub fn describe(pid: u32, tid: u32, ancestors: Vec<u32>) -> Process {
 }
 
 /// It is cut only after it has been masked, since the start of a secret may not look like one.
-fn kept_command(line: &[u8]) -> Vec<String> {
+pub(super) fn kept_command(line: &[u8]) -> Vec<String> {
     let line = String::from_utf8_lossy(line);
     let words: Vec<_> = line.split_terminator('\0').map(String::from).collect();
     let masked = secrets::mask_command(&words).join("\0");
@@ -203,7 +207,7 @@ fn kept_command(line: &[u8]) -> Vec<String> {
         .collect()
 }
 
-fn kept_variables(all: Vec<(OsString, OsString)>) -> BTreeMap<String, String> {
+pub(super) fn kept_variables(all: Vec<(OsString, OsString)>) -> BTreeMap<String, String> {
     let mut room = MAX_VARIABLE_BYTES;
     let keep = |(name, value): (OsString, OsString)| {
         let name = name.into_string().ok().filter(|name| is_kept(name))?;

@@ -34,20 +34,23 @@ struct Guest {
 }
 
 impl Desk {
+    pub fn new(listener: TcpListener, token: u64, size: Option<usize>) -> Result<Self, Error> {
+        Ok(Self {
+            door: Door::new(listener).map_err(Error::system("listen for the other ranks"))?,
+            token,
+            key: random()?,
+            size,
+            ranks: BTreeMap::new(),
+        })
+    }
+
     pub fn start(
         listener: TcpListener,
         token: u64,
         size: Option<usize>,
         stop: Abort,
     ) -> Result<JoinHandle<()>, Error> {
-        let door = Door::new(listener).map_err(Error::system("listen for the other ranks"))?;
-        let mut desk = Self {
-            door,
-            token,
-            key: random()?,
-            size,
-            ranks: BTreeMap::new(),
-        };
+        let mut desk = Self::new(listener, token, size)?;
         let serve = move || {
             if let Some(note) = desk.collect(&stop) {
                 desk.tell_all(&note, &stop);
@@ -58,7 +61,7 @@ impl Desk {
     }
 
     /// Returns what all that have come must hear in the end.
-    fn collect(&mut self, stop: &Abort) -> Option<Note> {
+    pub fn collect(&mut self, stop: &Abort) -> Option<Note> {
         loop {
             // Read first, so that the last words of whoever stops the desk are passed on.
             let stopped = stop.check().is_err();
@@ -99,7 +102,7 @@ impl Desk {
         }
     }
 
-    fn admit(&mut self, note: &Note, mut channel: Channel) {
+    pub fn admit(&mut self, note: &Note, mut channel: Channel) {
         let &Note::Register {
             token,
             rank,

@@ -2,6 +2,8 @@
 
 mod desk;
 mod door;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod interface;
 mod switchboard;
 mod wire;

@@ -14,7 +14,7 @@ use crate::engine::rdma::Card;
 pub const MARK: [u8; 4] = *b"ibt2";
 const HEADER: usize = MARK.len() + size_of::<u32>();
 /// The longest note, other than the table of addresses.
-const LONGEST: usize = 16 << 10;
+pub(super) const LONGEST: usize = 16 << 10;
 
 /// Collectives and sends have links of their own, so that neither waits behind the other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -109,7 +109,8 @@ impl From<Fault> for Error {
 
 /// A peer's words, made fit for one line of a message.
 pub fn plain(text: &str) -> String {
-    text.replace(char::is_control, " ")
+    let reorders = |it| matches!(it, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.replace(|it: char| it.is_control() || reorders(it), " ")
 }
 
 /// A socket that carries notes. No method waits.
@@ -126,8 +127,13 @@ pub struct Channel {
 
 impl Channel {
     pub fn new(socket: TcpStream) -> io::Result<Self> {
-        socket.set_nonblocking(true)?;
         socket.set_nodelay(true)?;
+        Self::over(socket)
+    }
+
+    /// On a socket of any family.
+    pub(super) fn over(socket: TcpStream) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
         Ok(Self {
             socket,
             inbox: Vec::new(),

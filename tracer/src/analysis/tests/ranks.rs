@@ -102,3 +102,26 @@ fn a_launcher_under_slurm_is_no_rank() {
         .call("listen", json!({}));
     assert_eq!(ranks(&script), [None, Some(1)]);
 }
+
+#[test]
+fn ranks_that_calls_merely_claim_are_looked_for_only_once() {
+    let claim = |number: u32| {
+        let mut script = Script::on(&format!("node{number}"));
+        let init = json!({"nranks": 1_000_000, "commId": number.to_string(), "rank": 0});
+        (script.process(100, &[], json!({})))
+            .call("ncclCommInitRank", init)
+            .set("/duration_ns", Value::Null);
+        script.fact("network", json!({})).at(60);
+        script
+            .add(json!({"type": "end", "reason": "job-exited"}))
+            .at(60);
+        script.text()
+    };
+    let mut analysis = Analysis::default();
+    let text: String = (0..40).map(claim).collect();
+    reader::read(text.as_bytes(), |record| analysis.feed(record)).unwrap();
+    let (report, bytes) = ibtrace_fuzzkit::peak_of(|| analysis.report());
+    assert_eq!(report.verdict, Verdict::Diverged);
+    // A list of the absent ranks of each would take 160 MB.
+    assert!(bytes < 64 << 20, "{bytes}");
+}

@@ -1,9 +1,13 @@
 //! The machine code of an ELF file, by address.
 
-use std::{cell::OnceCell, fs::File, os::unix::fs::FileExt};
+use std::{
+    cell::{Cell, OnceCell},
+    fs::File,
+    os::unix::fs::FileExt,
+};
 
 use object::{
-    Endianness, ReadCache,
+    Endianness,
     elf::{PF_X, PT_GNU_EH_FRAME, PT_LOAD, ProgramHeader64},
     read::elf::{FileHeader, ProgramHeader},
 };
@@ -11,6 +15,7 @@ use object::{
 use super::{
     Header, LITTLE,
     machine::{self, Machine},
+    parts::Parts,
 };
 
 struct Segment {
@@ -25,11 +30,16 @@ pub struct Code<'a> {
     segments: Vec<Segment>,
     unwind_index: Option<Segment>,
     starts: OnceCell<Vec<u64>>,
+    /// How many more bytes may be read.
+    allowance: Cell<u64>,
 }
 
 /// How linkers begin `.eh_frame_hdr`: version 1, then a pointer, a count and a table of 4-byte values.
 pub const UNWIND_INDEX_START: [u8; 4] = [1, 0x1b, 0x03, 0x3b];
 const MAX_UNWIND_INDEX: u64 = 64 << 20;
+/// Bounds the time that a file can take. A read counts as at least `READ_BYTES`.
+const MAX_BYTES: u64 = 64 << 20;
+const READ_BYTES: u64 = 256;
 
 impl<'a> Code<'a> {
     pub fn new(
@@ -54,14 +64,20 @@ impl<'a> Code<'a> {
                 .find(|header| header.p_type(LITTLE) == PT_GNU_EH_FRAME)
                 .map(segment),
             starts: OnceCell::new(),
+            allowance: Cell::new(MAX_BYTES),
         }
     }
 
     /// The code of a file for this processor.
-    pub fn of(file: &'a File, cache: &ReadCache<&File>) -> Option<Self> {
-        let header = Header::parse(cache).ok()?;
-        let headers = header.program_headers(LITTLE, cache).ok()?;
+    pub fn of(file: &'a File, parts: &Parts) -> Option<Self> {
+        let header = Header::parse(parts).ok()?;
+        let headers = parts.program_headers(header).ok()?;
         Some(Self::new(file, machine::native(header)?, headers))
+    }
+
+    /// Whether so much has been read that the rest passes for no code.
+    pub fn is_spent(&self) -> bool {
+        self.allowance.get() == 0
     }
 
     /// Where the function after the one at `address` starts. The unwinder's index knows that even
@@ -99,12 +115,14 @@ impl<'a> Code<'a> {
 
     /// The offset in the file of `address`, and how much code follows it.
     fn locate(&self, address: u64) -> Option<(u64, u64)> {
-        self.segments.iter().find_map(|segment| {
+        let mut places = self.segments.iter().filter_map(|segment| {
             let into = address
                 .checked_sub(segment.address)
                 .filter(|into| *into < segment.size)?;
             Some((segment.offset.checked_add(into)?, segment.size - into))
-        })
+        });
+        // Of two segments at one address, the one that was decoded might not be the one that is probed.
+        places.next().filter(|_| places.next().is_none())
     }
 
     pub fn offset(&self, address: u64) -> Option<u64> {
@@ -123,7 +141,8 @@ impl<'a> Code<'a> {
 
     /// As many of the `len` bytes at `address` as are code.
     pub fn bytes(&self, address: u64, len: u64) -> Vec<u8> {
-        let Some((offset, available)) = self.locate(address) else {
+        (self.allowance).update(|left| left.saturating_sub(len.max(READ_BYTES)));
+        let Some((offset, available)) = self.locate(address).filter(|_| !self.is_spent()) else {
             return Vec::new();
         };
         let mut bytes = vec![0; len.min(available) as usize];

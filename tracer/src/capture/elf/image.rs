@@ -10,7 +10,7 @@ use std::{
 use framehop::{Unwinder, x86_64::UnwinderX86_64};
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
 use object::{
-    Endianness, ReadCache,
+    Endianness,
     elf::{EM_X86_64, PF_X, PT_LOAD, ProgramHeader64},
     read::elf::{FileHeader, ProgramHeader},
 };
@@ -18,13 +18,13 @@ use object::{
 use super::{
     Header, LITTLE,
     code::{Code, UNWIND_INDEX_START},
+    parts::Parts,
     symbols::Symbols,
-    unwind_tables,
+    unwind_tables::{self, UnwindTables},
     x86_64::{self, X86_64},
 };
 use crate::host::memory::Mapping;
 
-const MAX_PROGRAM_HEADERS: usize = 256;
 const MAX_PROLOGUE_BYTES: u64 = 192;
 /// The lengths that a call can have, the most common first.
 const CALL_LENGTHS: [usize; 6] = [5, 6, 3, 2, 4, 7];
@@ -38,20 +38,17 @@ pub struct Image {
 
 struct Tables {
     unwinder: UnwinderX86_64<Arc<[u8]>>,
-    /// `.eh_frame_hdr` and its address.
-    index: Option<(Arc<[u8]>, u64)>,
+    stored: UnwindTables,
 }
 
 impl Image {
     /// `None` for what is no x86-64 ELF file.
     pub fn new(file: File) -> Option<Self> {
-        let cache = ReadCache::new(&file);
-        let header = Header::parse(&cache).ok()?;
-        let is_fit = header.e_machine(LITTLE) == EM_X86_64
-            && usize::from(header.e_phnum(LITTLE)) <= MAX_PROGRAM_HEADERS;
-        is_fit.then_some(())?;
-        let headers = header.program_headers(LITTLE, &cache).ok()?.to_vec();
-        drop(cache);
+        let parts = Parts::of(&file);
+        let header = Header::parse(&parts).ok()?;
+        (header.e_machine(LITTLE) == EM_X86_64).then_some(())?;
+        let headers = parts.program_headers(header).ok()?.to_vec();
+        drop(parts);
         Some(Self {
             file,
             headers,
@@ -79,26 +76,24 @@ impl Image {
 
     fn tables(&self) -> Option<&Tables> {
         let read = || {
-            let offset = self.segments().next()?.p_offset(LITTLE);
-            let sections = unwind_tables::read(&self.file, offset)?.sections;
-            sections.eh_frame.as_ref()?;
-            let address = sections.eh_frame_hdr_svma.as_ref().map(|range| range.start);
-            let index = sections.eh_frame_hdr.clone().zip(address);
+            let stored = unwind_tables::read(&self.file)?;
             let mut unwinder = UnwinderX86_64::new();
-            let all = 0..u64::from(u32::MAX);
-            unwinder.add_module(framehop::Module::new(String::new(), all, 0, sections));
-            Some(Tables { unwinder, index })
+            unwinder.add_module(stored.module(0..u32::MAX.into(), 0));
+            Some(Tables { unwinder, stored })
         };
         self.tables.get_or_init(read).as_ref()
     }
 
-    pub fn unwinder(&self) -> Option<&UnwinderX86_64<Arc<[u8]>>> {
-        Some(&self.tables()?.unwinder)
+    /// The unwinder, if it may be asked about the code at `address`.
+    pub fn unwinder(&self, address: u64) -> Option<&UnwinderX86_64<Arc<[u8]>>> {
+        let tables = self.tables()?;
+        (tables.stored.can_follow(address)).then_some(&tables.unwinder)
     }
 
     /// Where the function that holds `address` starts, even in a stripped file.
     pub fn function_start(&self, address: u64) -> Option<u64> {
-        let (index, base) = self.tables()?.index.as_ref()?;
+        let index = self.tables()?.stored.index.as_ref()?;
+        let (index, base) = (&index.bytes, index.addresses.start);
         let rows = index.strip_prefix(&UNWIND_INDEX_START)?.get(8..)?;
         let (rows, _) = rows.as_chunks::<8>();
         let start = |[a, b, c, d, ..]: &[u8; 8]| {

@@ -4,9 +4,12 @@
 mod aarch64;
 mod code;
 mod exits;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 pub mod image;
 mod machine;
-mod symbols;
+mod parts;
+pub mod symbols;
 #[cfg(test)]
 mod tests;
 pub mod unwind_tables;
@@ -14,15 +17,17 @@ mod x86_64;
 
 use std::{collections::BTreeMap, fs::File};
 
+use anyhow::{Result, ensure};
 use code::Code;
 pub use exits::Exits;
 pub use machine::Errno;
 use machine::Machine;
 use object::{
-    Endianness, ReadCache, ReadRef, StringTable,
+    Endianness, ReadRef,
     elf::{self, FileHeader64},
     read::elf::{FileHeader, SectionHeader, SectionTable, Sym},
 };
+use parts::Parts;
 
 use crate::{
     catalog::{self, Entry},
@@ -39,6 +44,11 @@ const LOADER_STATE: &str = "_r_debug";
 /// What every way of opening a device goes through.
 const CONTEXT_MAKER: &str = "verbs_open_device";
 const ERRNO_FUNCTION: &str = "__errno_location";
+const NCCL_VERSION: &str = "ncclGetVersion";
+/// Each is many times what any real library has.
+const MAX_NAME_BYTES: usize = 128;
+const MAX_FUNCTIONS: usize = 4096;
+const MAX_EXITS: usize = 1 << 16;
 
 /// A traced function. Its places are offsets in the file.
 #[derive(Clone, Debug)]
@@ -78,32 +88,47 @@ struct Symbol {
 }
 
 /// Reads `file`. One that is no ELF file for this processor has no contents.
-pub fn scan(file: &File) -> object::Result<Contents> {
+pub fn scan(file: &File) -> Result<Contents> {
     scan_with(file, machine::native)
 }
 
 fn scan_with(
     file: &File,
     decoder: impl FnOnce(&Header) -> Option<&'static dyn Machine>,
-) -> object::Result<Contents> {
-    let cache = ReadCache::new(file);
-    let header = Header::parse(&cache).ok();
-    let Some((header, machine)) = header.zip(header.and_then(decoder)) else {
-        return Ok(Contents::default());
+) -> Result<Contents> {
+    let parts = Parts::of(file);
+    let header = Header::parse(&parts).ok();
+    let contents = match header.zip(header.and_then(decoder)) {
+        Some((header, machine)) => contents(file, &parts, header, machine),
+        None => Ok(Contents::default()),
     };
-    let code = Code::new(file, machine, header.program_headers(LITTLE, &cache)?);
-    let sections = header.sections(LITTLE, &cache)?;
+    ensure!(
+        !parts.was_refused(),
+        "its tables do not fit in the {} MiB that they may take",
+        parts::MAX_BYTES >> 20
+    );
+    contents
+}
+
+fn contents(
+    file: &File,
+    parts: &Parts,
+    header: &Header,
+    machine: &'static dyn Machine,
+) -> Result<Contents> {
+    let code = Code::new(file, machine, parts.program_headers(header)?);
+    let sections = header.sections(LITTLE, parts)?;
     let mut symbols = BTreeMap::new();
     // Exports come last, so that they win over a local symbol of the same name.
-    collect(&sections, &cache, elf::SHT_SYMTAB, &mut symbols)?;
-    let uses_sockets = collect(&sections, &cache, elf::SHT_DYNSYM, &mut symbols)?;
+    collect(&sections, parts, elf::SHT_SYMTAB, &mut symbols)?;
+    let uses_sockets = collect(&sections, parts, elf::SHT_DYNSYM, &mut symbols)?;
 
     let mut contents = Contents {
         errno: symbols
             .get(ERRNO_FUNCTION)
             .and_then(|symbol| machine.errno(&code, symbol.address)),
         nccl_version: symbols
-            .get("ncclGetVersion")
+            .get(NCCL_VERSION)
             .and_then(|symbol| machine.stored_constant(&code, symbol.address)),
         hook: symbols.get(LOADER_HOOK).and_then(|hook| {
             let state = symbols.get(LOADER_STATE);
@@ -137,6 +162,7 @@ fn scan_with(
                 .push((entry, name, symbol));
         }
     }
+    let mut sites = 0;
     for (offset, mut aliases) in by_offset {
         let index = aliases[0].0.index;
         if aliases.iter().any(|(entry, ..)| entry.index != index) {
@@ -146,11 +172,17 @@ fn scan_with(
             continue;
         }
         let (entry, name, symbol) = aliases.swap_remove(0);
+        let exits = exits::find(&code, symbol.address, symbol.size);
+        sites += exits.returns.len() + exits.jumps.len();
+        ensure!(
+            sites <= MAX_EXITS && !code.is_spent(),
+            "its traced functions are larger than any real library's"
+        );
         contents.functions.push(Function {
             entry,
             symbol: name,
             offset,
-            exits: exits::find(&code, symbol.address, symbol.size),
+            exits,
         });
     }
     Ok(contents)
@@ -158,8 +190,7 @@ fn scan_with(
 
 /// The function at `offset`, which was found through a pointer and has no symbol.
 pub fn function_at(file: &File, offset: u64, entry: &'static Entry) -> Option<Function> {
-    let cache = ReadCache::new(file);
-    let code = Code::of(file, &cache)?;
+    let code = Code::of(file, &Parts::of(file))?;
     // The pointer came from the target's memory, and a probe at any other place would corrupt it.
     let address = code
         .address(offset)
@@ -179,7 +210,7 @@ fn collect<'data, R: ReadRef<'data>>(
     data: R,
     kind: elf::SectionType,
     into: &mut BTreeMap<String, Symbol>,
-) -> object::Result<bool> {
+) -> Result<bool> {
     let table = sections.symbols(LITTLE, data, kind)?;
     if table.is_empty() {
         return Ok(false);
@@ -188,7 +219,6 @@ fn collect<'data, R: ReadRef<'data>>(
     let names = sections
         .section(table.string_section())?
         .data(LITTLE, data)?;
-    let strings: StringTable = StringTable::new(names);
     let versions = if kind == elf::SHT_DYNSYM {
         sections.gnu_versym(LITTLE, data)?
     } else {
@@ -216,15 +246,35 @@ fn collect<'data, R: ReadRef<'data>>(
         };
         imports_sockets |= symbol.is_undefined(LITTLE) && catalog::is_socket_call(start);
         if wanted && !superseded && !symbol.is_undefined(LITTLE) {
-            let name = String::from_utf8_lossy(symbol.name(LITTLE, strings)?).into_owned();
+            let Some(name) = known_name(start) else {
+                continue;
+            };
             into.insert(
-                name,
+                name.into(),
                 Symbol {
                     address: symbol.st_value(LITTLE),
                     size: symbol.st_size(LITTLE),
                 },
             );
+            ensure!(
+                into.len() <= MAX_FUNCTIONS,
+                "it has over {MAX_FUNCTIONS} traced functions"
+            );
         }
     }
     Ok(imports_sockets)
+}
+
+/// The terminated name at `start`, if it is one that is looked for.
+fn known_name(start: &[u8]) -> Option<&str> {
+    let end = start.iter().take(MAX_NAME_BYTES).position(|it| *it == 0)?;
+    let others = [
+        LOADER_HOOK,
+        LOADER_STATE,
+        ERRNO_FUNCTION,
+        CONTEXT_MAKER,
+        NCCL_VERSION,
+    ];
+    let is_known = |name: &&str| others.contains(name) || catalog::find(name).is_some();
+    str::from_utf8(&start[..end]).ok().filter(is_known)
 }

@@ -6,14 +6,16 @@ use std::{fmt, fs::File, os::unix::fs::FileExt};
 
 use cpp_demangle::DemangleOptions;
 use object::{
-    Endianness, ReadCache,
+    Endianness,
     elf::{self, Sym64},
     read::elf::{FileHeader, SectionHeader, Sym},
 };
 
-use super::{Header, LITTLE};
+use super::{
+    Header, LITTLE,
+    parts::{Lease, Parts},
+};
 
-const MAX_TABLE_BYTES: u64 = 256 << 20;
 const MAX_NAME_BYTES: usize = 4096;
 const MAX_SHOWN_BYTES: usize = 256;
 const MAX_ALIASES: usize = 8;
@@ -30,20 +32,20 @@ pub struct Symbols {
     /// By address.
     functions: Vec<Symbol>,
     variables: Vec<Symbol>,
+    lease: Lease,
 }
 
 impl Symbols {
     pub fn read(file: &File) -> Option<Self> {
-        let cache = ReadCache::new(file);
-        let sections = Header::parse(&cache).ok()?.sections(LITTLE, &cache).ok()?;
+        let parts = Parts::of(file);
+        let sections = Header::parse(&parts).ok()?.sections(LITTLE, &parts).ok()?;
         let mut all = Self::default();
         for kind in [elf::SHT_DYNSYM, elf::SHT_SYMTAB] {
-            let table = sections.iter().find(|section| {
-                section.sh_type(LITTLE) == kind && section.sh_size(LITTLE) <= MAX_TABLE_BYTES
-            });
+            let table = sections.iter().find(|it| it.sh_type(LITTLE) == kind);
+            let table = table.filter(|it| all.lease.extend(it.sh_size(LITTLE)).is_some());
             let Some(table) = table else { continue };
             let names = sections.section(table.link(LITTLE)).ok()?.sh_offset(LITTLE);
-            let symbols: &[Sym64<Endianness>] = table.data_as_array(LITTLE, &cache).ok()?;
+            let symbols: &[Sym64<Endianness>] = table.data_as_array(LITTLE, &parts).ok()?;
             // A symbol without a size may be far from the place, as in a stripped file.
             let is_placed = |it: &&Sym64<_>| !it.is_undefined(LITTLE) && it.st_size(LITTLE) > 0;
             for symbol in symbols.iter().filter(is_placed) {
@@ -108,7 +110,7 @@ impl fmt::Write for Short {
 }
 
 /// As in the source: without parameters, a version, or the suffix of a compiler's copy.
-fn readable(symbol: &str) -> String {
+pub(super) fn readable(symbol: &str) -> String {
     use fmt::Write;
     let mut short = Short(String::new());
     let plain = symbol

@@ -1,49 +1,146 @@
 //! The call frame information of an ELF file, by which a stack is unwound without frame pointers.
+//!
+//! Its rules may hold little programs, which the unwinder runs to their end. So it is asked about
+//! an address only after [`UnwindTables::can_follow`] has found no jump in them.
 
-use std::{fs::File, sync::Arc};
+use std::{fs::File, ops::Range, sync::Arc};
 
-use framehop::ExplicitModuleSectionInfo;
-use object::{
-    ReadCache,
-    read::elf::{FileHeader, SectionHeader},
+use framehop::{ExplicitModuleSectionInfo, Module};
+use gimli::{
+    BaseAddresses, CallFrameInstruction, CieOrFde, EhFrame, EhFrameHdr, EndianSlice,
+    FrameDescriptionEntry, LittleEndian, Operation, UnwindSection,
+};
+use object::read::elf::{FileHeader, SectionHeader};
+
+use super::{
+    Header, LITTLE,
+    code::Code,
+    parts::{Lease, Parts},
 };
 
-use super::{Header, LITTLE, code::Code};
+/// Of one function's rules, which are gone through for each of its frames.
+const MAX_ENTRY_BYTES: usize = 256 << 10;
 
-/// Several times those of the largest library of PyTorch.
-const MAX_SECTION_BYTES: u64 = 256 << 20;
+type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
-pub struct UnwindTables {
-    /// The address that the file gives to the code at the offset that was asked about.
-    pub code_address: u64,
-    pub sections: ExplicitModuleSectionInfo<Arc<[u8]>>,
+#[derive(Clone)]
+pub struct Section {
+    pub addresses: Range<u64>,
+    pub bytes: Arc<[u8]>,
 }
 
-/// `code_offset` is any place in the file's code.
-pub fn read(file: &File, code_offset: u64) -> Option<UnwindTables> {
-    let cache = ReadCache::new(file);
-    let header = Header::parse(&cache).ok()?;
-    let code_address = Code::of(file, &cache)?.address(code_offset)?;
-    let sections = header.sections(LITTLE, &cache).ok()?;
+pub struct UnwindTables {
+    /// `.eh_frame`
+    rules: Section,
+    /// `.eh_frame_hdr`
+    pub index: Option<Section>,
+    _lease: Lease,
+}
+
+/// The address that the file gives to the code at `offset`.
+pub fn code_address(file: &File, offset: u64) -> Option<u64> {
+    Code::of(file, &Parts::of(file))?.address(offset)
+}
+
+pub fn read(file: &File) -> Option<UnwindTables> {
+    let (parts, lease) = (Parts::of(file), Lease::default());
+    let sections = Header::parse(&parts).ok()?.sections(LITTLE, &parts).ok()?;
     let section = |name: &str| {
         let (_, section) = sections.section_by_name(LITTLE, name.as_bytes())?;
-        (section.sh_size(LITTLE) <= MAX_SECTION_BYTES).then_some(())?;
-        let start = section.sh_addr(LITTLE);
-        Some((
-            start..start.checked_add(section.sh_size(LITTLE))?,
-            Arc::from(section.data(LITTLE, &cache).ok()?),
-        ))
+        let (start, size) = (section.sh_addr(LITTLE), section.sh_size(LITTLE));
+        lease.extend(size)?;
+        Some(Section {
+            addresses: start..start.checked_add(size)?,
+            bytes: section.data(LITTLE, &parts).ok()?.into(),
+        })
     };
-    let (eh_frame_svma, eh_frame) = section(".eh_frame").unzip();
-    let (eh_frame_hdr_svma, eh_frame_hdr) = section(".eh_frame_hdr").unzip();
-    Some(UnwindTables {
-        code_address,
-        sections: ExplicitModuleSectionInfo {
+    let tables = UnwindTables {
+        rules: section(".eh_frame")?,
+        index: section(".eh_frame_hdr"),
+        _lease: lease,
+    };
+    (tables.index.is_some() || tables.all_are_straight() == Some(true)).then_some(tables)
+}
+
+impl UnwindTables {
+    /// For the unwinder, of code that lies at `range` and has `bias` added to its addresses.
+    pub fn module(&self, range: Range<u64>, bias: u64) -> Module<Arc<[u8]>> {
+        let apart = |section: &Section| (section.addresses.clone(), section.bytes.clone());
+        let (eh_frame_svma, eh_frame) = Some(apart(&self.rules)).unzip();
+        let (eh_frame_hdr_svma, eh_frame_hdr) = self.index.as_ref().map(apart).unzip();
+        let sections = ExplicitModuleSectionInfo {
             eh_frame_svma,
             eh_frame,
             eh_frame_hdr_svma,
             eh_frame_hdr,
             ..Default::default()
-        },
-    })
+        };
+        Module::new(String::new(), range, bias, sections)
+    }
+
+    /// Whether the unwinder will soon be done with the frame whose code is at the file's `address`.
+    pub fn can_follow(&self, address: u64) -> bool {
+        let Some(index) = &self.index else {
+            return true;
+        };
+        let (rules, bases) = self.parsed();
+        let entry = || {
+            let index = EhFrameHdr::new(&index.bytes, LittleEndian);
+            let index = index.parse(&bases, 8).ok()?;
+            let table = index.table()?;
+            let offset = table.pointer_to_offset(table.lookup(address, &bases).ok()?);
+            (rules.fde_from_offset(&bases, offset.ok()?, EhFrame::cie_from_offset)).ok()
+        };
+        // Where there is no entry, the unwinder finds none either.
+        address <= u32::MAX.into() && entry().is_none_or(|entry| self.is_straight(&entry))
+    }
+
+    /// The section and its bases, as the unwinder has them.
+    fn parsed(&self) -> (EhFrame<Bytes<'_>>, BaseAddresses) {
+        let mut rules = EhFrame::new(&self.rules.bytes, LittleEndian);
+        rules.set_address_size(8);
+        let bases = BaseAddresses::default()
+            .set_eh_frame(self.rules.addresses.start)
+            .set_eh_frame_hdr(self.index.as_ref().map_or(0, |it| it.addresses.start));
+        (rules, bases.set_text(0).set_got(0))
+    }
+
+    /// Without an index, as in a static program, the unwinder may choose any entry.
+    fn all_are_straight(&self) -> Option<bool> {
+        let (rules, bases) = self.parsed();
+        // Entries share their common part, which is about as long as the shortest of them.
+        let mut room = self.rules.bytes.len() * 4;
+        let mut entries = rules.entries(&bases);
+        while let Some(entry) = entries.next().ok()? {
+            if let CieOrFde::Fde(entry) = entry {
+                let entry = entry.parse(EhFrame::cie_from_offset).ok()?;
+                room = room.checked_sub(entry.cie().entry_len())?;
+                self.is_straight(&entry).then_some(())?;
+            }
+        }
+        Some(true)
+    }
+
+    fn is_straight(&self, entry: &FrameDescriptionEntry<Bytes>) -> bool {
+        use CallFrameInstruction::{DefCfaExpression, Expression, ValExpression};
+        let ((rules, bases), common) = (self.parsed(), entry.cie());
+        let lists = [
+            common.instructions(&rules, &bases),
+            entry.instructions(&rules, &bases),
+        ];
+        let programs = (lists.into_iter())
+            .flat_map(|mut list| std::iter::from_fn(move || list.next().ok()?))
+            .filter_map(|instruction| match instruction {
+                DefCfaExpression { expression }
+                | Expression { expression, .. }
+                | ValExpression { expression, .. } => expression.get(&rules).ok(),
+                _ => None,
+            });
+        let mut operations = programs.flat_map(|program| {
+            let mut list = program.operations(common.encoding());
+            std::iter::from_fn(move || list.next().ok()?)
+        });
+        entry.entry_len() + common.entry_len() <= MAX_ENTRY_BYTES
+            && !operations.any(|it| matches!(it, Operation::Skip { .. } | Operation::Bra { .. }))
+    }
 }

@@ -21,6 +21,7 @@ const EXTENSION_SIZE: u64 = 8;
 
 /// Bounds on the search in a running process, whose memory may be hundreds of gigabytes.
 const MAX_REGION_BYTES: u64 = 32 << 20;
+const MAX_REGIONS: usize = 32;
 const MAX_POINTERS: usize = 50_000;
 
 fn module_at(member: &Member, address: u64) -> Option<(Arc<Module>, u64)> {
@@ -112,6 +113,7 @@ pub fn search(member: &Member, memory: &Memory) -> BTreeSet<u64> {
         })
     };
     let mut found: BTreeSet<u64> = (mappings.iter().filter(|mapping| mapping.path == "[heap]"))
+        .take(MAX_REGIONS)
         .flat_map(|heap| words(&heap.range))
         .filter(|(_, word)| *word == IS_EXTENDED)
         .map(|(address, _)| address.wrapping_sub(ABI_MARK))
@@ -138,7 +140,7 @@ pub fn search(member: &Member, memory: &Memory) -> BTreeSet<u64> {
         .map(|module| &module.mapping.file)
         .chain(program)
         .collect();
-    let mut pointers = BTreeSet::new();
+    let (mut pointers, mut regions) = (BTreeSet::new(), 0);
     for (index, mapping) in mappings.iter().enumerate() {
         // Globals that start as zeros are in an anonymous mapping just after the file's.
         let file = if is_plain(mapping) {
@@ -150,8 +152,11 @@ pub fn search(member: &Member, memory: &Memory) -> BTreeSet<u64> {
             Some(mapping)
         };
         if mapping.path == "[stack]"
-            || (mapping.writable && file.is_some_and(|file| owners.contains(&&file.file)))
+            || (regions < MAX_REGIONS
+                && mapping.writable
+                && file.is_some_and(|file| owners.contains(&&file.file)))
         {
+            regions += 1;
             let points_to_plain = |word: &u64| {
                 mappings
                     .get(mappings.partition_point(|mapping| mapping.range.end <= *word))
@@ -163,8 +168,9 @@ pub fn search(member: &Member, memory: &Memory) -> BTreeSet<u64> {
                     .filter(|word| word % 8 == 0)
                     .filter(points_to_plain),
             );
+            pointers = pointers.into_iter().take(MAX_POINTERS).collect();
         }
     }
-    found.extend(pointers.into_iter().take(MAX_POINTERS));
+    found.extend(pointers);
     found
 }

@@ -5,7 +5,7 @@
 
 mod calls;
 mod peek;
-mod python;
+pub(super) mod python;
 mod reading;
 mod sampler;
 mod sockets;

@@ -120,8 +120,8 @@ impl<'a> Walker<'a> {
                 break End::TooDeep;
             }
             let code = self.space.code(walk.place(frame));
-            let Some((code, unwinder)) = code.and_then(|it| Some((it, it.image.unwinder()?)))
-            else {
+            let unwinder = code.and_then(|it| it.image.unwinder(it.within(walk.place(frame))));
+            let Some((code, unwinder)) = code.zip(unwinder) else {
                 break End::Lost;
             };
             let place = FrameAddress::from_instruction_pointer(code.within(walk.addresses[frame]));

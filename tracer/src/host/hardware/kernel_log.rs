@@ -46,7 +46,7 @@ pub fn read() -> Option<Vec<KernelLine>> {
 }
 
 /// An entry is `priority,number,microseconds,flags;text`.
-fn parse(entry: &str) -> Option<KernelLine> {
+pub(in crate::host) fn parse(entry: &str) -> Option<KernelLine> {
     let (head, text) = entry.lines().next()?.split_once(';')?;
     let mut head = head.split(',');
     (head.next()?.parse().ok()).filter(|priority: &u32| *priority < KERNEL_PRIORITIES)?;

@@ -1,7 +1,7 @@
 //! The host's GPUs, their driver, and what they depend on.
 
 pub mod kernel_log;
-mod pci;
+pub(super) mod pci;
 
 use std::{fs, path::Path};
 

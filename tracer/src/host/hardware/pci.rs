@@ -97,7 +97,7 @@ fn device(link: &Path, controls: &mut HashMap<PathBuf, Option<u16>>) -> Option<P
 }
 
 /// Without `CAP_SYS_ADMIN` a read ends after 64 bytes, and the answer is unknown.
-fn acs_control(config: &File) -> Option<u16> {
+pub fn acs_control(config: &File) -> Option<u16> {
     let word = |at: u64| {
         let mut bytes = [0; 4];
         config.read_exact_at(&mut bytes, at).ok()?;

@@ -4,10 +4,10 @@
 //! What lies in files is read through it afterwards, on threads that may be left behind.
 
 mod access;
-mod groups;
-mod identity;
-mod limits;
-mod nccl_conf;
+pub(super) mod groups;
+pub(super) mod identity;
+pub(super) mod limits;
+pub(super) mod nccl_conf;
 mod root;
 
 use std::{

@@ -37,16 +37,21 @@ pub fn read(root: &Root, user_file: Option<&str>) -> Option<BTreeMap<String, Fil
             Err(error) if error.raw_os_error() == Some(libc::EACCES) => continue,
             read => known(read)?,
         };
-        let pairs = text.split('\n').filter_map(|line| line.split_once('='));
-        for (name, value) in pairs.filter(|(name, _)| name.starts_with("NCCL_") && is_kept(name)) {
-            let cut = |text: &str| text.chars().take(MAX_LENGTH).collect::<String>();
-            settings.entry(cut(name)).or_insert_with(|| FileSetting {
-                value: cut(&mask_text(value)),
-                file: cut(file),
-            });
-        }
+        add(&mut settings, file, &text);
     }
     (settings.len() <= MAX_SETTINGS).then_some(settings)
+}
+
+/// Adds the settings in `text`, which is that of `file`, unless they are there.
+pub fn add(settings: &mut BTreeMap<String, FileSetting>, file: &str, text: &str) {
+    let pairs = text.split('\n').filter_map(|line| line.split_once('='));
+    for (name, value) in pairs.filter(|(name, _)| name.starts_with("NCCL_") && is_kept(name)) {
+        let cut = |text: &str| text.chars().take(MAX_LENGTH).collect::<String>();
+        settings.entry(cut(name)).or_insert_with(|| FileSetting {
+            value: cut(&mask_text(value)),
+            file: cut(file),
+        });
+    }
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@
 mod kept;
 mod objects;
 mod operations;
-mod past;
+pub mod past;
 mod process;
 mod sockets;
 #[cfg(test)]

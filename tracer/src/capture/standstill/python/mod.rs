@@ -3,6 +3,8 @@
 //! Every pointer is the target's and may change under the reader, so each list and text has a bound,
 //! and a stack counts as far as two readings of it agree.
 
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod layout;
 mod lines;
 
@@ -18,7 +20,8 @@ const MAX_THREADS: usize = 4096;
 const MAX_FRAMES: usize = 256;
 const MAX_CHARACTERS: u64 = 512;
 const MAX_LINE_TABLE_BYTES: u64 = 256 << 10;
-const MAX_CODES: usize = 1024;
+/// What the names and line tables of one process may take: those kept for a second use, and those in its stacks.
+const MAX_BYTES: usize = 16 << 20;
 const TRIES: usize = 8;
 /// Where glibc and musl keep a thread's id, from its `pthread_t`.
 const ID_IN_HANDLE: [u64; 2] = [0x2d0, 0x30];
@@ -37,6 +40,8 @@ struct Interpreter {
     code_type: u64,
     layout: Layout,
     codes: HashMap<u64, Rc<Code>>,
+    code_bytes: usize,
+    stack_bytes: usize,
 }
 
 struct Code {
@@ -109,16 +114,21 @@ impl Interpreter {
                 }
             };
             let runtime = variable("_PyRuntime", 256)?;
-            let layout = Layout::of(minor, peek, runtime)?;
-            Some(Self {
-                peek,
-                runtime,
-                code_type,
-                layout,
-                codes: HashMap::new(),
-            })
+            Self::at(peek, minor, runtime, code_type)
         };
         Some(known())
+    }
+
+    fn at(peek: Peek, minor: u8, runtime: u64, code_type: u64) -> Option<Self> {
+        Some(Self {
+            peek,
+            runtime,
+            code_type,
+            layout: Layout::of(minor, peek, runtime)?,
+            codes: HashMap::new(),
+            code_bytes: 0,
+            stack_bytes: 0,
+        })
     }
 
     fn list(&self, holder: u64, first: u64, next: u64) -> impl Iterator<Item = u64> {
@@ -196,6 +206,17 @@ impl Interpreter {
 
     /// The frames, and what is missing from them.
     fn stack(&mut self, state: u64) -> (Vec<PythonFrame>, Option<&'static str>) {
+        if self.stack_bytes > MAX_BYTES {
+            let why = "its Python stack: those of the other threads have taken all the room";
+            return (Vec::new(), Some(why));
+        }
+        let (frames, missing) = self.steady_stack(state);
+        let bytes = frames.iter().map(|it| it.function.len() + it.file.len());
+        self.stack_bytes += bytes.sum::<usize>();
+        (frames, missing)
+    }
+
+    fn steady_stack(&mut self, state: u64) -> (Vec<PythonFrame>, Option<&'static str>) {
         let (mut agreed, mut missing) = (
             Vec::new(),
             Some("its Python stack: it changed while it was read"),
@@ -238,11 +259,16 @@ impl Interpreter {
     fn frame(&mut self, raw: &RawFrame) -> Option<PythonFrame> {
         let code = match self.codes.get(&raw.code) {
             Some(known) => known.clone(),
-            None => Rc::new(self.code(raw.code)?),
+            None => {
+                let code = Rc::new(self.code(raw.code)?);
+                self.code_bytes += size_of::<Code>() + code.name.len() + code.file.len();
+                self.code_bytes += code.line_table.capacity();
+                if self.code_bytes <= MAX_BYTES {
+                    self.codes.insert(raw.code, code.clone());
+                }
+                code
+            }
         };
-        if self.codes.len() < MAX_CODES {
-            self.codes.insert(raw.code, code.clone());
-        }
         // A frame that has yet to start is one instruction before its code.
         let line = (raw.offset >= -2)
             .then(|| lines::line(self.layout.minor, &code.line_table, raw.offset));
