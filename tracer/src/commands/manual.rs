@@ -24,8 +24,30 @@ pub struct Pages {
 pub fn completions(options: &Completions) -> Result<u8> {
     let mut script = Vec::new();
     clap_complete::generate(options.shell, &mut Cli::command(), "ibtrace", &mut script);
-    print(&String::from_utf8_lossy(&script))?;
+    let script = String::from_utf8_lossy(&script);
+    match options.shell {
+        Shell::Zsh => print(&with_job_after_dashes(&script))?,
+        _ => print(&script)?,
+    }
     Ok(exit::DONE)
+}
+
+/// clap's script for zsh takes the first word for the job, and so never sees a subcommand. This one
+/// leaves the words after `--` to the job's own completion.
+fn with_job_after_dashes(script: &str) -> String {
+    const START: &str = "_ibtrace() {\n";
+    const JOB: &str = "    local dashes=${words[(i)--]}
+    if (( dashes < CURRENT )); then
+        shift dashes words
+        (( CURRENT -= dashes ))
+        _normal
+        return
+    fi
+";
+    let lines = script.split_inclusive('\n');
+    let rest: String = lines.filter(|line| !line.starts_with("'::job ")).collect();
+    rest.replace("$line[2]", "$line[1]")
+        .replacen(START, &format!("{START}{JOB}"), 1)
 }
 
 pub fn pages(Pages { folder }: &Pages) -> Result<u8> {
