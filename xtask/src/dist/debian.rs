@@ -76,7 +76,8 @@ fn copyright() -> Result<String> {
 
 /// For `dpkg --verify`.
 fn checksums(root: &Path) -> Result<String> {
-    let files = paths::files_under(root)?;
+    let mut files = paths::files_under(root)?;
+    files.retain(|file| !file.is_symlink());
     Command::new("md5sum")
         .args(files.iter().filter_map(|file| file.strip_prefix(root).ok()))
         .current_dir(root)

@@ -7,6 +7,7 @@ pub mod trials;
 
 use std::env;
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -126,6 +127,11 @@ fn lay_out(built: &Path, prefix: &Path) -> Result<()> {
             ])
             .run()?;
     }
+    // The pages link to the recipes.
+    symlink(
+        "../../ibtrace/deploy",
+        prefix.join("share/doc/ibtrace/deploy"),
+    )?;
     licences::write(&prefix.join("share/doc/ibtrace"))?;
     // Whatever the umask of the checkout was.
     Command::new("chmod")
