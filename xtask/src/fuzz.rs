@@ -69,7 +69,7 @@ fn fuzz(tool: &Path, name: &str, options: &Options) -> Result<()> {
         .arg(paths::create(&folder.join("corpus"))?)
         .arg("--")
         .args(LIMITS)
-        .args(["-verbosity=0", "-print_final_stats=1"])
+        .args(["-verbosity=0", "-print_funcs=0", "-print_final_stats=1"])
         .arg(format!("-max_total_time={}", options.minutes * 60))
         .arg(format!("-dict={}/dictionary", folder.display()))
         .arg(format!("-artifact_prefix={}/", failures.display()))

@@ -12,7 +12,11 @@ use crate::{
 /// The reader, the analysis and the text of records and reports.
 pub const TRACE: Harness = Harness {
     name: "trace",
-    seeds: traces,
+    seeds: || {
+        let logs = logs().into_iter().step_by(4);
+        let stored = logs.filter_map(|log| Some(text_of(&read(&log)?)));
+        traces().into_iter().chain(stored).collect()
+    },
     form: Form::Json,
     check: |input| read(input).is_some_and(|records| check_records(&records).is_some()),
     // A zstd window is not counted, as its C code allocates that itself.
@@ -169,4 +173,29 @@ fn check_log(input: &[u8]) -> bool {
         );
         true
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_log_has_the_same_causes_at_any_line_number() {
+        for mut records in logs().iter().filter_map(|log| read(log)) {
+            let causes = |records: &[Record]| {
+                let findings = report_on(records).findings.into_iter();
+                findings.map(|it| it.rule).collect::<Vec<_>>()
+            };
+            let before = causes(&records);
+            let mut lines: Vec<_> = (records.iter_mut())
+                .filter_map(|record| match record {
+                    Record::Log(log) => Some(&mut log.line),
+                    _ => None,
+                })
+                .collect();
+            let shift = u64::MAX - lines.last().map_or(0, |last| **last);
+            lines.iter_mut().for_each(|line| **line += shift);
+            assert_eq!(causes(&records), before);
+        }
+    }
 }

@@ -140,7 +140,7 @@ fn sighting(scene: &Scene, mismatch: &Mismatch) -> Option<Sighting> {
     };
     let before = odd
         .operation
-        .and_then(|own| odd.end.find(own.lane(), own.number - 1));
+        .and_then(|own| odd.end.find(own.lane(), own.number.checked_sub(1)?));
     let site = match &call {
         Some(call) => Site::call(call).outcome("not what the others call"),
         None => Site::missing(

@@ -254,7 +254,7 @@ fn log<'a>(log: &'a Story<'a>) -> Option<Lead<'a>> {
     // A monitored barrier gives the reason for a rank's absence on the next lines.
     let is_gone = |line: &Line| {
         closed.first().is_some_and(|closed| {
-            closed.file == line.file && (line.number..line.number + 3).contains(&closed.number)
+            closed.file == line.file && matches!(closed.number.checked_sub(line.number), Some(0..3))
         })
     };
     if let Some(lines) =

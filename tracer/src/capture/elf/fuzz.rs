@@ -222,6 +222,45 @@ mod tests {
     }
 
     #[test]
+    fn too_many_segments_functions_or_exits_are_refused() {
+        let refusal = |bytes: &[u8]| super::super::scan_with(&file_of(bytes), either).unwrap_err();
+        let put = |bytes: &mut [u8], at: usize, word: usize| {
+            bytes[at..at + 8].copy_from_slice(&word.to_le_bytes())
+        };
+        let mut bytes = library(1);
+        bytes[57] = 1;
+        assert_eq!(refusal(&bytes).to_string(), "it has over 256 segments");
+
+        // The full table of symbols is replaced by `count` names for 128 KiB of `ret` instructions.
+        let with_names = |count: usize| {
+            let mut bytes = library(1);
+            let sections = Header::parse(&bytes[..]).unwrap().e_shoff(LITTLE) as usize;
+            let (code, mut names) = (bytes.len(), Vec::new());
+            bytes.resize(code + (128 << 10), 0xc3);
+            let table = bytes.len();
+            put(&mut bytes, 96, table);
+            for number in 0..count {
+                let function = [names.len() | 0x0007_0012 << 32, code, table - code];
+                bytes.extend(function.into_iter().flat_map(usize::to_le_bytes));
+                // Zeros before a version give a function any number of names.
+                let (zeros, version) = (number / 64, number % 64 + 2);
+                names.extend(format!("cuInit_v{}{version}\0", "0".repeat(zeros)).bytes());
+            }
+            for (section, start, size) in [(16, table, count * 24), (17, bytes.len(), names.len())]
+            {
+                put(&mut bytes, sections + section * 64 + 24, start);
+                put(&mut bytes, sections + section * 64 + 32, size);
+            }
+            refusal(&[bytes, names].concat()).to_string()
+        };
+        assert_eq!(
+            with_names(1),
+            "its traced functions are larger than any real library's"
+        );
+        assert_eq!(with_names(5000), "it has over 4096 traced functions");
+    }
+
+    #[test]
     fn a_sparse_file_may_claim_any_size_for_any_table() {
         const CLAIMED: u64 = 24 << 30;
         let bytes = library(usize::from(cfg!(target_arch = "x86_64")));

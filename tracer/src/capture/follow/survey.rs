@@ -34,7 +34,12 @@ impl Surveyor {
     pub fn look(&mut self, member: &mut Member) -> Result<(), Gone> {
         let mappings = match memory::code_mappings(member.scope.tid) {
             Ok(mappings) if !mappings.is_empty() => mappings,
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::PermissionDenied | io::ErrorKind::FileTooLarge
+                ) =>
+            {
                 self.reporter.gap(
                     GapKind::ProbeRefused,
                     Some(member.pid()),

@@ -11,7 +11,7 @@ pub const PYTHON: Harness = Harness {
     name: "python",
     seeds: || (8..=14).map(seed).collect(),
     form: Form::Binary,
-    check: |input| stacks(input).is_some_and(|stacks| stacks.iter().any(|it| !it.is_empty())),
+    check: |input| stacks(input, 2).is_some_and(|stacks| stacks.iter().any(|it| !it.is_empty())),
     mebibytes: 64,
 };
 
@@ -21,7 +21,7 @@ const CODE_TYPE: u64 = 0xc0de;
 const OBJECT_BYTES: usize = 1024;
 
 /// The input begins with `_PyRuntime`, and its last byte is the minor version.
-fn stacks(input: &[u8]) -> Option<Vec<Vec<PythonFrame>>> {
+fn stacks(input: &[u8], threads: usize) -> Option<Vec<Vec<PythonFrame>>> {
     let words = input.as_chunks().0.iter();
     let mut memory: Vec<u64> = words.map(|it| u64::from_le_bytes(*it)).collect();
     let start = memory.as_ptr().expose_provenance() as u64;
@@ -45,7 +45,7 @@ fn stacks(input: &[u8]) -> Option<Vec<Vec<PythonFrame>>> {
         assert!(names().all(is_short), "a name is too long");
         frames
     };
-    let stacks = states.iter().take(2).map(stack).collect();
+    let stacks = states.iter().take(threads).map(stack).collect();
     drop(memory);
     Some(stacks)
 }
@@ -114,9 +114,24 @@ mod tests {
     use super::*;
 
     #[test]
+    fn endless_threads_with_endless_stacks_run_out_of_room() {
+        let (mut bytes, object) = (seed(12), |index| index * OBJECT_BYTES);
+        // The thread follows itself, the caller is its own caller, and the name is long.
+        let itself = |index| (object(index) + 8, POINTER | object(index) as u64);
+        for (at, word) in [itself(2), itself(5), (object(7) + 16, u64::MAX)] {
+            bytes[at..at + 8].copy_from_slice(&word.to_le_bytes());
+        }
+        let depths: Vec<_> = stacks(&bytes, 100).unwrap().iter().map(Vec::len).collect();
+        assert_eq!(
+            (depths[0], depths[64], depths[65]),
+            (MAX_FRAMES, MAX_FRAMES, 0)
+        );
+    }
+
+    #[test]
     fn each_seed_is_a_stack() {
         for minor in 8..=14 {
-            let stacks = stacks(&seed(minor)).unwrap();
+            let stacks = stacks(&seed(minor), 1).unwrap();
             let names: Vec<_> = stacks[0].iter().map(|it| it.function.as_str()).collect();
             assert_eq!(names, ["train"; 2], "3.{minor}");
         }
