@@ -38,7 +38,9 @@ pub use standstill::{traffic::Traffic, whereabouts::Whereabouts};
 pub use unseen::Unseen;
 use words::counted;
 
-use crate::trace::{Call, Family, Finding, Mode, Record, Status, Time, Who, standstill::Stall};
+use crate::trace::{
+    Call, Family, Finding, GapKind, Mode, Record, Status, Time, Who, standstill::Stall,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -80,6 +82,8 @@ pub struct ProcessSummary {
 pub struct Analysis {
     job: Job,
     logs: logs::Logs,
+    /// Whether the latest header is that of a log.
+    is_in_log: bool,
     /// The ranks as of a count of roster changes.
     ranks: (u64, Vec<Option<Rank>>),
 }
@@ -92,9 +96,15 @@ impl Analysis {
 
     /// For those who go by the indices of processes.
     fn feed_and_remember(&mut self, record: Record) {
+        if let Record::Header(header) = &record {
+            self.is_in_log = header.mode == Mode::Log;
+        }
         match record {
             Record::Log(line) => self.logs.feed(line),
-            Record::Header(header) if header.mode == Mode::Log => {}
+            Record::Header(_) if self.is_in_log => {}
+            Record::Gap(gap) if self.is_in_log && gap.kind == GapKind::CutOff => {
+                self.logs.note_damage(gap.detail)
+            }
             record => self.job.feed(record),
         }
     }

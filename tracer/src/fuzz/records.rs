@@ -180,6 +180,26 @@ mod tests {
     use super::*;
 
     #[test]
+    fn damage_to_a_stored_log_is_told_and_not_laid_on_the_trace_before_it() {
+        let log = text_of(&read(&logs()[0]).unwrap());
+        let cut = &log[..log.len() - 9];
+        for text in [cut, &[&traces()[0], cut].concat()] {
+            let report = report_on(&read(text).unwrap());
+            let cuts = report
+                .gaps
+                .iter()
+                .filter(|it| it.gap.kind == GapKind::CutOff);
+            let [cut] = cuts.collect::<Vec<_>>()[..] else {
+                panic!("{report:#?}")
+            };
+            assert!(
+                cut.gap.detail.starts_with("in an exported log, line "),
+                "{cut:?}"
+            );
+        }
+    }
+
+    #[test]
     fn a_stored_log_has_the_same_causes_at_any_line_number() {
         for mut records in logs().iter().filter_map(|log| read(log)) {
             let causes = |records: &[Record]| {

@@ -29,7 +29,7 @@ pub use story::{Line, Story};
 use super::{Unseen, rules};
 use crate::trace::{
     Finding,
-    log::{Log, Message, Stage},
+    log::{Log, Message, Sign, Stage},
 };
 
 /// Of one kind from one process. Later ones repeat the point.
@@ -106,6 +106,18 @@ impl Logs {
             self.kept.push((log, 1));
             self.caught.note(&self.kept, self.kept.len() - 1);
         }
+    }
+
+    /// Of a log that was stored as a trace, where it is at no line of the log itself.
+    pub fn note_damage(&mut self, text: String) {
+        self.feed(Log {
+            file: "an exported log".into(),
+            line: 0,
+            origin: Default::default(),
+            launcher: None,
+            message: Sign::CutOff.into(),
+            text,
+        });
     }
 
     pub fn read(&self) -> Reading {

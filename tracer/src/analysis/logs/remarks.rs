@@ -116,13 +116,14 @@ pub fn notes(story: &Story, findings: &[Finding]) -> Vec<String> {
 pub fn gaps(story: &Story, dropped: u64, findings: &[Finding]) -> Vec<Unseen> {
     let mut gaps = Vec::new();
     for line in story.all(|line| line.is(Sign::CutOff)) {
-        gaps.push((
-            GapKind::CutOff,
-            format!(
-                "{} is cut off or damaged at line {}: {}",
-                line.file, line.number, line.text
+        let detail = match line.number {
+            0 => format!("in {}, {}", line.file, line.text),
+            number => format!(
+                "{} is cut off or damaged at line {number}: {}",
+                line.file, line.text
             ),
-        ));
+        };
+        gaps.push((GapKind::CutOff, detail));
     }
     if dropped > 0 {
         gaps.push((GapKind::LostEvents, format!("{dropped} recognised lines were left out to bound memory; explain fewer logs at a time")));
