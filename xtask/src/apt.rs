@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use anyhow::{Context, Result, ensure};
 
 use crate::command::{Run, env_as_root, which};
-use crate::progress;
+use crate::{paths, progress};
 
 /// A Debian package, and how to tell on any system that its contents are there.
 pub struct Package(pub &'static str, pub Sign);
@@ -149,4 +149,45 @@ fn update() -> Result<()> {
 
 fn is_debian() -> bool {
     fs::read_to_string("/etc/os-release").is_ok_and(|text| text.lines().any(|l| l == "ID=debian"))
+}
+
+/// An apt with lists of its own and nothing installed, so that the host's stay as they are.
+pub struct Apart {
+    pub state: PathBuf,
+    pub options: Vec<String>,
+}
+
+impl Apart {
+    pub fn command(&self, program: &str) -> Result<Command> {
+        paths::create(&self.state.join("lists/partial"))?;
+        let own = [
+            "Dir::State::status=/dev/null".into(),
+            format!("Dir::State={}", self.state.display()),
+            format!("Dir::Cache={}", self.state.display()),
+        ];
+        let mut apt = Command::new(program);
+        for option in own.iter().chain(&self.options) {
+            apt.arg("--option").arg(option);
+        }
+        apt.env("LC_ALL", "C");
+        Ok(apt)
+    }
+
+    /// Unpacks the packages that `choose` names. Returns their root folder.
+    pub fn unpack(
+        &self,
+        scratch: &Path,
+        choose: impl Fn() -> Result<Vec<String>>,
+    ) -> Result<PathBuf> {
+        // One source that has nothing for these options fails the update.
+        if let Err(error) = self.command("apt-get")?.arg("update").read() {
+            eprintln!("xtask: {error:#}");
+        }
+        let mut apt = self.command("apt-get")?;
+        apt.arg("download")
+            .args(choose()?)
+            .current_dir(scratch)
+            .read()?;
+        extract(scratch)
+    }
 }

@@ -57,6 +57,13 @@ pub fn cargo(subcommand: &str) -> Command {
         .arg(subcommand)
         .current_dir(paths::root())
         .env("CARGO_TARGET_DIR", paths::target());
+    // These are about xtask. A build script that watches them would run again, and all above it be rebuilt.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            command.env_remove(name);
+        }
+    }
     command
 }
 

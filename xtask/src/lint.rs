@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use crate::apt::{self, Package, Sign};
 use crate::command::{Run, cargo};
 use crate::lab::{fixtures, packages};
-use crate::{ebpf, paths, python};
+use crate::{bench, ebpf, paths, python};
 
 const DENY_WARNINGS: [&str; 2] = ["--", "--deny=warnings"];
 
@@ -123,5 +123,5 @@ fn c_warnings() -> Result<()> {
         let output = scratch.path().join("fixture");
         fixture.compiler(&output).arg("-Werror").run()?;
     }
-    Ok(())
+    bench::check_source(scratch.path())
 }

@@ -8,6 +8,7 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 
+use super::spread::Spread;
 use super::{Options, Running};
 use crate::command::{Run, assignment, env_as_root, is_root};
 use crate::lab::{self, downloads, packages};
@@ -41,6 +42,7 @@ pub fn prepare(name: &str, options: &Options) -> Result<Option<(PathBuf, PathBuf
             ))
             .arg(env::current_exe()?)
             .args(["bench", name, "--runs", &options.runs.to_string()])
+            .args(["--minutes", &options.minutes.to_string()])
             .run()
             .map(|()| None);
     }
@@ -125,26 +127,10 @@ fn measure(ibtrace: &Path, job: &Running, scratch: &Path) -> Result<(Duration, D
     Ok((attach, detach))
 }
 
-pub fn summary(name: &str, mut times: Vec<Duration>, target: Duration) -> String {
-    times.sort();
-    let last = times.len() - 1;
-    let median = (times[last / 2] + times[last.div_ceil(2)]) / 2;
-    let [median, least, most, target] =
-        [median, times[0], times[last], target].map(|time| time.as_millis());
-    format!("{name}: median {median} ms ({least} to {most}); the target is under {target} ms")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_summary_has_the_median_and_the_range() {
-        let of = |times: &[u64]| {
-            let times = times.iter().copied().map(Duration::from_millis);
-            summary("attach", times.collect(), ATTACH_TARGET)
-        };
-        assert!(of(&[90, 10, 20]).contains("median 20 ms (10 to 90)"));
-        assert!(of(&[90, 10, 20, 30]).contains("median 25 ms (10 to 90)"));
-    }
+pub fn summary(name: &str, times: Vec<Duration>, target: Duration) -> String {
+    let spread = Spread::of(times.iter().map(|time| time.as_secs_f64() * 1e3));
+    format!(
+        "{name}: {spread:.0} ms; the target is under {} ms",
+        target.as_millis()
+    )
 }

@@ -13,6 +13,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::Options;
+use super::spread::Spread;
 use super::traces::Trace;
 use crate::tracer;
 
@@ -59,7 +60,7 @@ pub fn read(options: &Options) -> Result<()> {
         report["verdict"] == "healthy" && report["processes"][0]["calls"] == calls
     })?;
     println!("{calls} calls, one core: {cost}");
-    let rate = calls as f64 / cost.seconds[1];
+    let rate = calls as f64 / cost.seconds.median;
     println!("{rate:.0} calls a second; the target is 250000");
     Ok(())
 }
@@ -88,11 +89,10 @@ fn create(path: &Path) -> io::Result<BufWriter<File>> {
     Ok(BufWriter::with_capacity(1 << 17, File::create(path)?))
 }
 
-/// Each as the least, the median and the most.
 struct Cost {
-    seconds: [f64; 3],
-    cpu_seconds: [f64; 3],
-    mebibytes: [f64; 3],
+    seconds: Spread,
+    cpu_seconds: Spread,
+    mebibytes: Spread,
 }
 
 impl Cost {
@@ -122,11 +122,8 @@ impl Cost {
         };
         let runs = iter::repeat_with(once).take(options.runs.min(MAX_RUNS).into());
         let runs: Vec<_> = runs.collect::<Result<_>>()?;
-        let [seconds, cpu_seconds, mebibytes] = [0, 1, 2].map(|at| {
-            let mut all: Vec<_> = runs.iter().map(|run| run[at]).collect();
-            all.sort_by(f64::total_cmp);
-            [all[0], all[all.len() / 2], all[all.len() - 1]]
-        });
+        let [seconds, cpu_seconds, mebibytes] =
+            [0, 1, 2].map(|at| Spread::of(runs.iter().map(|run| run[at])));
         Ok(Self {
             seconds,
             cpu_seconds,
@@ -137,11 +134,10 @@ impl Cost {
 
 impl std::fmt::Display for Cost {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let ([least, median, most], cpu, memory) =
-            (self.seconds, self.cpu_seconds[1], self.mebibytes[2]);
+        let (seconds, cpu, memory) = (self.seconds, self.cpu_seconds.median, self.mebibytes.most);
         write!(
             out,
-            "median {median:.2} s ({least:.2} to {most:.2}), {cpu:.2} s of CPU, at most {memory:.0} MiB"
+            "{seconds:.2} s, {cpu:.2} s of CPU, at most {memory:.0} MiB"
         )
     }
 }

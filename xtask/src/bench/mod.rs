@@ -3,7 +3,9 @@
 mod attach;
 mod explain;
 mod gloo;
+mod overhead;
 mod snapshot;
+mod spread;
 mod traces;
 
 use std::process::Child;
@@ -11,12 +13,17 @@ use std::{fs, thread};
 
 use anyhow::Result;
 use clap::builder::PossibleValuesParser;
+pub use overhead::check_source;
 
 type Benchmark = fn(&Options) -> Result<()>;
 
 const ALL: &[(&str, Benchmark)] = &[
     // Attaching to a process that has real NCCL and libcuda, and detaching.
     ("attach", attach::run),
+    // The CPU time that tracing adds: to one call, to a trainer, and over ten minutes.
+    ("calls", overhead::calls::run),
+    ("trainer", overhead::trainer::run),
+    ("soak", overhead::soak::run),
     // The engine's all-reduce over TCP, beside Gloo's.
     ("gloo", gloo::run),
     // `explain` on many traces, on one long one, and on a job in which everything comes and goes.
@@ -35,6 +42,9 @@ pub struct Options {
     /// How many runs to measure, after one that warms the caches
     #[arg(long, default_value_t = 11, value_parser = clap::value_parser!(u16).range(1..))]
     runs: u16,
+    /// How long `soak` lasts
+    #[arg(long, default_value_t = 10)]
+    minutes: u32,
 }
 
 pub fn run(options: &Options) -> Result<()> {

@@ -1,0 +1,130 @@
+//! A running tracer, ibtrace or its peer, and what it uses.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{mem, thread};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::job::Job;
+use crate::bench::Running;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+/// Longer than either tracer leaves events waiting.
+const LULL: Duration = Duration::from_millis(150);
+
+pub struct Tracer {
+    process: Running,
+    output: PathBuf,
+}
+
+impl Tracer {
+    /// Returns once `is_ready` says so. Standard output goes to `output`.
+    pub fn start(
+        mut command: Command,
+        output: PathBuf,
+        mut is_ready: impl FnMut() -> Result<bool>,
+    ) -> Result<Self> {
+        let errors = output.with_extension("errors");
+        command
+            .stdout(File::create(&output)?)
+            .stderr(File::create(&errors)?);
+        let (mut process, start) = (Running(command.spawn()?), Instant::now());
+        while !is_ready()? {
+            ensure!(
+                process.0.try_wait()?.is_none() && start.elapsed() < PATIENCE,
+                "a tracer did not attach: {}",
+                fs::read_to_string(errors)?.trim()
+            );
+            thread::sleep(Duration::from_millis(10));
+        }
+        Ok(Self { process, output })
+    }
+
+    /// ibtrace on `jobs`, storing its trace in `scratch`.
+    pub fn ibtrace(binary: &Path, jobs: &[Job], options: &[&str], scratch: &Path) -> Result<Self> {
+        let ready = scratch.join("ready");
+        let mut command = Command::new(binary);
+        command
+            .args([
+                "--quiet",
+                "--json",
+                "--output",
+                "trace.jsonl",
+                "--ready-file",
+                "ready",
+            ])
+            .args(jobs.iter().map(|job| format!("--pid={}", job.pid())))
+            .args(options)
+            .current_dir(scratch);
+        Self::start(command, scratch.join("report"), || {
+            Ok(fs::remove_file(&ready).is_ok())
+        })
+    }
+
+    /// Of all its threads, the ended ones too.
+    pub fn cpu(&self) -> Duration {
+        // SAFETY: both calls write only to the variables that they are given.
+        let time = unsafe {
+            let (mut clock, mut time) = (0, mem::zeroed::<libc::timespec>());
+            libc::clock_getcpuclockid(self.process.0.id().cast_signed(), &mut clock);
+            libc::clock_gettime(clock, &mut time);
+            time
+        };
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    }
+
+    /// Its CPU time, once it has caught up.
+    pub fn settled_cpu(&self) -> Duration {
+        loop {
+            let before = self.cpu();
+            thread::sleep(LULL);
+            if self.cpu() - before < LULL / 50 {
+                return self.cpu();
+            }
+        }
+    }
+
+    /// A line of `/proc/PID/status`, such as `VmRSS`.
+    pub fn mebibytes(&self, name: &str) -> Result<f64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.0.id()))?;
+        Ok(field(&status, name).with_context(|| format!("no {name}"))? / 1024.0)
+    }
+
+    pub fn descriptors(&self) -> Result<usize> {
+        Ok(fs::read_dir(format!("/proc/{}/fd", self.process.0.id()))?.count())
+    }
+
+    /// Ends it, and gives its standard output.
+    pub fn stop(mut self) -> Result<String> {
+        // SAFETY: kill takes plain numbers.
+        unsafe { libc::kill(self.process.0.id().cast_signed(), libc::SIGINT) };
+        self.process.0.wait()?;
+        Ok(String::from_utf8_lossy(&fs::read(self.output)?).into())
+    }
+
+    /// Ends ibtrace, and fails unless it has counted exactly `calls`: then none was lost or shed.
+    pub fn stop_having_seen(self, calls: u64) -> Result<()> {
+        let report: Value = serde_json::from_str(&self.stop()?)?;
+        let processes = report["processes"].as_array().into_iter().flatten();
+        let seen: u64 = processes
+            .filter_map(|process| process["calls"].as_u64())
+            .sum();
+        ensure!(
+            seen == calls,
+            "the run does not count, as ibtrace saw {seen} of {calls} calls: {}",
+            report["gaps"]
+        );
+        Ok(())
+    }
+}
+
+fn field(text: &str, name: &str) -> Option<f64> {
+    let rest = text
+        .lines()
+        .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    rest.split_whitespace().next()?.parse().ok()
+}

@@ -1,0 +1,84 @@
+//! What default settings add to the CPU time of a loop that is shaped like a trainer, and how
+//! many of its calls ibtrace can take.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::job::{self, CALLS_A_STEP, Job, Nccl, STEPS_A_SECOND};
+use super::tracer::Tracer;
+use crate::bench::Options;
+use crate::bench::attach::prepare;
+use crate::bench::spread::Spread;
+
+/// Longer than the time over which the budget is averaged.
+const SECONDS: u64 = 6;
+/// The ring holds the calls of so many steps.
+const BURST: u64 = 3000;
+const BURSTS: u64 = 10;
+
+pub fn run(options: &Options) -> Result<()> {
+    let Some((ibtrace, lab)) = prepare("trainer", options)? else {
+        return Ok(());
+    };
+    let scratch = tempfile::tempdir()?;
+    let mut jobs = [Job::start(&job::build(
+        Nccl::StandIn,
+        &lab,
+        scratch.path(),
+    )?)?];
+    let steps = SECONDS * STEPS_A_SECOND;
+    let mut runs = Vec::new();
+    for _ in 0..options.runs {
+        // Half before and half after, so that a drift in the machine's speed cancels.
+        let mut bare = jobs[0].run("train", steps / 2)?;
+        let tracer = Tracer::ibtrace(&ibtrace, &jobs, &[], scratch.path())?;
+        let before = tracer.settled_cpu();
+        let traced = jobs[0].run("train", steps)?;
+        let own = tracer.settled_cpu() - before;
+        tracer.stop_having_seen(steps * CALLS_A_STEP)?;
+        bare += jobs[0].run("train", steps / 2)?;
+        runs.push([
+            100.0 * (traced.div_duration_f64(bare) - 1.0),
+            100.0 * own.div_duration_f64(bare),
+        ]);
+    }
+    println!(
+        "{} runs of {SECONDS} s, in percent of the untraced job's CPU time",
+        options.runs
+    );
+    println!(
+        "added to the job: {}; the target is under 2",
+        Spread::of(runs.iter().map(|run| run[0]))
+    );
+    println!(
+        "ibtrace's own:    {}",
+        Spread::of(runs.iter().map(|run| run[1]))
+    );
+    println!(
+        "both:             {}",
+        Spread::of(runs.iter().map(|run| run[0] + run[1]))
+    );
+    let rates = (0..options.runs).map(|_| rate(&ibtrace, &mut jobs, scratch.path()));
+    let rates = Spread::of(rates.collect::<Result<Vec<_>>>()?);
+    println!(
+        "records decoded, written and analysed in a second of ibtrace's CPU time: {rates:.0}; the target is 500000"
+    );
+    Ok(())
+}
+
+/// Calls that are folded into another's record do not count.
+fn rate(ibtrace: &Path, jobs: &mut [Job], scratch: &Path) -> Result<f64> {
+    let tracer = Tracer::ibtrace(ibtrace, jobs, &["--budget=off"], scratch)?;
+    let before = tracer.settled_cpu();
+    for _ in 0..BURSTS {
+        jobs[0].run("rush", BURST)?;
+    }
+    let spent = tracer.settled_cpu() - before;
+    tracer.stop_having_seen(BURSTS * BURST * CALLS_A_STEP)?;
+    let records = fs::read_to_string(scratch.join("trace.jsonl"))?
+        .lines()
+        .count();
+    Ok(records as f64 / spent.as_secs_f64())
+}
