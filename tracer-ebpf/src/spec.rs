@@ -170,6 +170,24 @@ impl Cookie {
         Self(self.0 | (generation as u64) << 24)
     }
 
+    /// On an entry: how many of the call's probes the kernel single-steps, at most 2.
+    pub const fn with_steps(self, steps: u8) -> Self {
+        Self(self.0 | (steps as u64) << 4)
+    }
+
+    /// On an entry: the call's exit is seen by the kernel's return probe.
+    pub const fn with_return_probe(self) -> Self {
+        Self(self.0 | 1 << 6)
+    }
+
+    pub const fn has_return_probe(self) -> bool {
+        self.0 & 1 << 6 != 0
+    }
+
+    pub const fn steps(self) -> u64 {
+        self.0 >> 4 & 3
+    }
+
     /// The tracer's number for this function of this file.
     pub const fn function(self) -> u32 {
         (self.0 >> 32) as u32
@@ -180,7 +198,7 @@ impl Cookie {
     }
 
     pub const fn role(self) -> u8 {
-        self.0 as u8
+        self.0 as u8 & 0xf
     }
 
     pub const fn is_entry(self) -> bool {

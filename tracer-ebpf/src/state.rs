@@ -79,7 +79,7 @@ pub mod shared {
     pub const STOPPED: u32 = 7;
     /// The millionths of a thread's time that probes may take; 0 for no limit.
     pub const BUDGET: u32 = 8;
-    /// What the probes of one call cost, in nanoseconds.
+    /// What the probes of one call cost, in nanoseconds, beside `STEP_COST`.
     pub const CALL_COST: u32 = 9;
     /// Whose new programs join the job: 0, the id of a cgroup, or [`EVERYONE`].
     pub const ADOPT: u32 = 10;
@@ -88,8 +88,10 @@ pub mod shared {
     pub const COMMAND: u32 = 12;
     /// Like `UNRESPONSIVE`, for pauses.
     pub const PAUSE_EXPIRED: u32 = 13;
+    /// What each of a call's probes costs more if its instruction is single-stepped.
+    pub const STEP_COST: u32 = 14;
     /// The first of [`SIGNALS`] words: when another process last sent each signal to the command.
-    pub const SIGNALLED: u32 = 14;
+    pub const SIGNALLED: u32 = 15;
     pub const SIGNALS: u32 = 32;
     pub const WORDS: u32 = SIGNALLED + SIGNALS;
 

@@ -13,6 +13,7 @@ mod commands;
 #[cfg(any(test, feature = "fuzz"))]
 #[doc(hidden)]
 pub mod fuzz;
+mod hash;
 mod host;
 mod outfile;
 mod output;

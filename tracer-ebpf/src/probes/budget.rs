@@ -8,7 +8,7 @@ use ibtrace_ebpf::{
 
 use crate::{
     life,
-    maps::{self, SPENT, Thread},
+    maps::{self, SPENT, ThreadState},
 };
 
 const MILLION: u64 = 1_000_000;
@@ -20,7 +20,7 @@ const REMIND_NS: u64 = 1_000_000_000;
 
 /// Charges the thread for a call. Over the budget, it names a function to shed.
 #[inline(never)]
-pub fn charge(spec: &Spec, event: &Call, thread: &mut Thread) -> bool {
+pub fn charge(spec: &Spec, event: &Call, thread: &mut ThreadState) -> bool {
     let (budget, now, function) = (
         maps::load(shared::BUDGET),
         event.head.time,
@@ -31,7 +31,8 @@ pub fn charge(spec: &Spec, event: &Call, thread: &mut Thread) -> bool {
     }
     let allowance = BUDGET_WINDOW_NS / MILLION * budget;
     let earned = now.wrapping_sub(thread.charged_at).min(BUDGET_WINDOW_NS) * budget / MILLION;
-    let debt = thread.debt.saturating_sub(earned) + maps::load(shared::CALL_COST);
+    let cost = maps::load(shared::CALL_COST) + event.cookie.steps() * maps::load(shared::STEP_COST);
+    let debt = thread.debt.saturating_sub(earned) + cost;
     (thread.debt, thread.charged_at) = (debt.min(allowance), now);
     if debt <= allowance / 2 {
         thread.excess = 0;

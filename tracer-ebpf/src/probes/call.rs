@@ -4,15 +4,15 @@ use aya_ebpf::{
     EbpfContext, helpers::generated::bpf_get_attach_cookie, macros::uprobe, programs::ProbeContext,
 };
 use ibtrace_ebpf::{
-    abi::{PUSHED_BYTES, REGISTER_SLOTS},
+    abi::{AARCH64, PUSHED_BYTES, REGISTER_SLOTS},
     event::{Call, kind},
     spec::{ARG_SLOTS, Cookie, FAMILIES, RUNTIME_ERRORS, Spec, extra, fold as mode, role},
     state::shared,
 };
 
 use crate::{
-    budget, emit, evidence, fold,
-    maps::{self, CATALOG, FRAMES, Frame, Outer, THREADS, Thread},
+    budget, emit, evidence, fold, frames,
+    maps::{self, CATALOG, Outer, THREADS, Thread, ThreadState},
     registers::Registers,
     task,
 };
@@ -57,16 +57,11 @@ fn capture<const PAUSES: bool>(context: &ProbeContext) -> Option<()> {
         result: registers.result(),
         args: registers.arguments(),
     };
-    let frame = Frame {
-        stack_pointer: event.frame,
-        tid: event.head.tid,
-        function: cookie.function(),
-    };
     let thread = thread(event.head.tid)?;
     if cookie.is_entry() {
-        enter(spec, &mut event, &frame, thread, registers)
+        enter(spec, &mut event, thread, registers)
     } else {
-        leave::<PAUSES>(spec, &mut event, &frame, thread, registers)
+        leave::<PAUSES>(spec, &mut event, thread, registers)
     }
 }
 
@@ -86,14 +81,19 @@ fn thread(tid: u32) -> Option<&'static mut Thread> {
 fn enter(
     spec: &Spec,
     event: &mut Call,
-    frame: &Frame,
-    thread: &mut Thread,
+    Thread {
+        frames,
+        state: thread,
+    }: &mut Thread,
     registers: Registers,
 ) -> Option<()> {
-    // While a process's links are being replaced, the old and the new one both fire.
-    // SAFETY: the entry is this thread's, and the field is copied at once.
-    if unsafe { FRAMES.get(frame) }.is_some_and(|entered| entered.cookie.0 != event.cookie.0) {
-        return None;
+    if let Some(entered) = frames.entry_of(event) {
+        // While a process's links are being replaced, the old and the new one both fire.
+        if entered.cookie.0 != event.cookie.0 {
+            return None;
+        }
+        // The same call was made here before, and left unseen.
+        frames.end(event);
     }
     budget::charge(spec, event, thread);
     let outer = &mut thread.outer[usize::from(spec.family) % FAMILIES];
@@ -118,7 +118,12 @@ fn enter(
         };
         *outer = Outer {
             frame: event.frame,
-            return_address: registers.return_address(event.frame).unwrap_or(0),
+            // A return probe is about to replace it, so it is not worth a read.
+            return_address: if event.cookie.has_return_probe() && !AARCH64 {
+                u64::MAX
+            } else {
+                registers.return_address(event.frame).unwrap_or(0)
+            },
             function: event.cookie.function(),
             only,
         };
@@ -130,13 +135,8 @@ fn enter(
     } else if !emit::call(event, &spec.entry) {
         event.read |= LOST;
     }
-    let event: &Call = event;
-    if followed
-        && FRAMES.insert(frame, event, 0).is_err()
-        && event.read & WITHHELD != 0
-        && spec.fold != mode::UNTIL_SUCCESS
-    {
-        emit::call(event, &spec.entry);
+    if followed {
+        frames.begin(event);
     }
     Some(())
 }
@@ -175,21 +175,23 @@ fn read_stack_arguments(spec: &Spec, event: &mut Call) {
 fn leave<const PAUSES: bool>(
     spec: &Spec,
     event: &mut Call,
-    frame: &Frame,
-    thread: &mut Thread,
+    Thread {
+        frames,
+        state: thread,
+    }: &mut Thread,
     registers: Registers,
 ) -> Option<()> {
     // Without an entry, the call began before its probes did, or the instruction was reached by
     // another call or as a jump within this one.
-    // SAFETY: the entry is this thread's, and stays until it is removed below.
-    let entered = unsafe { &*FRAMES.get_ptr(frame)? };
-    event.args = entered.args;
+    let entered = frames.entry_of(event)?;
+    frames::copy::<ARG_SLOTS, _>(&mut event.args, &entered.args);
     let outer = &mut thread.outer[usize::from(spec.family) % FAMILIES];
     if outer.frame <= event.frame {
         outer.frame = 0;
     }
     report::<PAUSES>(spec, entered, event, thread, registers);
-    FRAMES.remove(frame).ok()
+    frames.end(event);
+    Some(())
 }
 
 #[inline(always)]
@@ -197,7 +199,7 @@ fn report<const PAUSES: bool>(
     spec: &Spec,
     entered: &Call,
     event: &mut Call,
-    thread: &mut Thread,
+    thread: &mut ThreadState,
     registers: Registers,
 ) {
     let returned = event.cookie.role() != role::TAIL_SITE;

@@ -9,7 +9,7 @@ use ibtrace_ebpf::{
 
 use crate::{
     emit,
-    maps::{CALLS, CALLS_BYTES, PROCESSES, Thread},
+    maps::{CALLS, CALLS_BYTES, PROCESSES, ThreadState},
     registers::Registers,
     task::{self, Task},
 };
@@ -97,7 +97,13 @@ fn is_glibc_thread(pointer: u64, errno_offset: u64) -> Option<bool> {
 
 /// Sends what goes with a failure: the memory limits, and the stack.
 #[inline(never)]
-pub fn explain(spec: &Spec, event: &Call, code: i32, thread: &mut Thread, caller: &Caller) -> bool {
+pub fn explain(
+    spec: &Spec,
+    event: &Call,
+    code: i32,
+    thread: &mut ThreadState,
+    caller: &Caller,
+) -> bool {
     if spec.fails == fails::NULL
         && let Some(limits) = Task::current().limits(Head {
             kind: kind::LIMITS,

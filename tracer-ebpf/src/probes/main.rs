@@ -18,6 +18,7 @@ mod connection;
 mod emit;
 mod evidence;
 mod fold;
+mod frames;
 mod gate;
 mod life;
 mod maps;

@@ -35,9 +35,9 @@ pub struct Frame {
     pub function: u32,
 }
 
-/// The entry events of calls in progress. Calls that never return age out.
+/// The entry events of calls that have another inside. Calls that never return age out.
 #[map]
-pub static FRAMES: LruHashMap<Frame, Call> = LruHashMap::with_max_entries(32_768, 0);
+pub static FRAMES: LruHashMap<Frame, Call> = LruHashMap::with_max_entries(16_384, 0);
 
 /// The outermost call of one family that a thread is in, unless it has left it unseen.
 #[repr(C)]
@@ -50,8 +50,23 @@ pub struct Outer {
     pub only: u32,
 }
 
+/// A thread's calls in progress.
+#[repr(C)]
+pub struct Frames {
+    /// Its `frame` is 0 if there is none.
+    pub innermost: Call,
+    /// No fewer than the thread has in `FRAMES`.
+    pub moved: u64,
+}
+
 #[repr(C)]
 pub struct Thread {
+    pub frames: Frames,
+    pub state: ThreadState,
+}
+
+#[repr(C)]
+pub struct ThreadState {
     pub outer: [Outer; FAMILIES],
     /// Probe time that the budget has not yet paid for, as of `charged_at`.
     pub debt: u64,

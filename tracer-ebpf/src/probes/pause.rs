@@ -10,7 +10,7 @@ use ibtrace_ebpf::{
 use crate::{
     gate::Wait,
     life,
-    maps::{self, Thread},
+    maps::{self, ThreadState},
 };
 
 /// A thread earns a pause this often, and may make `BURST` at once.
@@ -21,7 +21,7 @@ const EBADF: i32 = 9;
 const EOPNOTSUPP: i32 = 95;
 
 #[inline(always)]
-pub fn if_due(spec: &Spec, event: &Call, failed: bool, code: i32, thread: &mut Thread) {
+pub fn if_due(spec: &Spec, event: &Call, failed: bool, code: i32, thread: &mut ThreadState) {
     let due = if failed {
         !spec.is_benign(code) && code != EBADF && code != EOPNOTSUPP
     } else {

@@ -1,5 +1,7 @@
 //! The registers of the thread that hit a probe, as the kernel passes them.
 
+use core::hint::black_box;
+
 use aya_ebpf::{EbpfContext, programs::ProbeContext};
 use ibtrace_ebpf::{
     abi::{AARCH64, ADDRESS_BITS, REGISTER_SLOTS},
@@ -43,7 +45,8 @@ impl Registers {
     /// The argument slots, with 0 in those that are on the stack.
     #[inline(always)]
     pub fn arguments(self) -> [u64; ARG_SLOTS] {
-        let mut slots = [0; ARG_SLOTS];
+        // A zero that the compiler can see would be written by a loop over bytes.
+        let mut slots = [black_box(0); ARG_SLOTS];
         slots[0] = self.word::<{ ARGUMENTS[0] }>();
         slots[1] = self.word::<{ ARGUMENTS[1] }>();
         slots[2] = self.word::<{ ARGUMENTS[2] }>();

@@ -159,12 +159,12 @@ fn leaves(call: &Call) -> Vec<(String, &Value)> {
         }
     }
     let mut leaves = Vec::new();
-    for (name, value) in &call.args {
+    for (name, value) in call.args.iter() {
         walk(
             if value.is_object() {
                 String::new()
             } else {
-                name.clone()
+                name.into()
             },
             value,
             &mut leaves,

@@ -94,7 +94,7 @@ pub fn recovers(later: &Call, failed: &Call) -> bool {
     let same =
         |argument| failed.arg(argument).is_some() && failed.arg(argument) == later.arg(argument);
     // A failed call has no outputs to compare.
-    let agrees = |(name, value): (&String, &serde_json::Value)| {
+    let agrees = |(name, value): (&str, &serde_json::Value)| {
         value.is_null() || later.args.get(name) == Some(value)
     };
     let (same_subject, same_inputs) = (

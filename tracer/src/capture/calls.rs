@@ -251,8 +251,9 @@ impl Calls {
             stack: open.extras.stack,
             ..decoded
         };
-        call.object
-            .extend(open.extras.file.map(|name| ("file".into(), name.into())));
+        if let Some(name) = open.extras.file {
+            call.object.insert("file", name.into());
+        }
         if let Some(outer) = stack
             .iter_mut()
             .rev()

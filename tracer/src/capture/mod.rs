@@ -11,6 +11,7 @@ mod kernel;
 pub mod launch;
 mod memo;
 mod occasion;
+mod pace;
 mod ports;
 pub mod snapshot;
 mod stacks;
@@ -89,6 +90,8 @@ enum Notice {
     Adopted(Time, u32),
     /// All the code that a process has now.
     Modules(Time, u32, Vec<Arc<Module>>),
+    /// A thread has failed at something, or is about to use its surroundings.
+    Paused(Time),
     JobGone,
 }
 
@@ -101,6 +104,7 @@ impl Notice {
             | Self::Sysfs(sent, ..)
             | Self::Device(sent, ..)
             | Self::Adopted(sent, _)
+            | Self::Paused(sent)
             | Self::Modules(sent, ..) => *sent <= time,
             Self::JobGone => false,
         }
@@ -219,10 +223,17 @@ impl Capture {
         self.stream.take()
     }
 
-    /// A `stall` record for each call that has been in flight for `limit`, and has had none.
+    /// The records that are waiting, and a `stall` for each call that has been in flight for `limit`
+    /// and has had none.
     pub fn stalled(&mut self, limit: Duration) -> Vec<Record> {
-        let calls = self.stream.calls_in_flight();
-        calls.map(|calls| calls.stalled(limit)).unwrap_or_default()
+        let mut records = self.stream.take();
+        records.extend(
+            self.stream
+                .calls_in_flight()
+                .into_iter()
+                .flat_map(|calls| calls.stalled(limit)),
+        );
+        records
     }
 
     pub fn oldest_in_flight(&mut self) -> Option<Duration> {

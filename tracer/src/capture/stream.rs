@@ -1,6 +1,6 @@
 //! Merges the ring of calls with the follower's notices into one ordered stream of records.
 
-use std::collections::{HashMap, VecDeque};
+use std::{collections::VecDeque, time::Duration};
 
 use anyhow::Result;
 use aya::maps::{MapData, RingBuf};
@@ -12,6 +12,7 @@ use ibtrace_ebpf::{
 use tokio::{
     io::{Interest, unix::AsyncFd},
     sync::mpsc::UnboundedReceiver,
+    time::{self, Instant},
 };
 
 use super::{
@@ -20,18 +21,20 @@ use super::{
     facts,
     folds::Folds,
     kernel::Shared,
+    pace::Pace,
     ports::Ports,
     stacks::Stacks,
     surroundings::Surroundings,
 };
 use crate::{
     catalog::decode::Capture,
+    hash::HashMap,
     host::clock,
     trace::{Completion, Exit, Gap, GapKind, Process, Record, Time},
 };
 
-/// Events to take before the caller may look at signals again.
-const BATCH: usize = 2048;
+/// Events to take before the caller may look at signals again. So few records stay in the cache.
+const BATCH: usize = 512;
 
 pub struct Stream {
     ring: AsyncFd<RingBuf<MapData>>,
@@ -40,6 +43,8 @@ pub struct Stream {
     held: VecDeque<Notice>,
     /// Whether the last `take` stopped at the end of its batch.
     behind: bool,
+    /// Until when the ring is left alone.
+    nap: Option<Instant>,
     state: State,
 }
 
@@ -53,9 +58,12 @@ struct State {
     /// What waits for the next event of a call, by thread.
     extras: HashMap<u32, Extras>,
     completions: Vec<Completion>,
+    /// Empty between events, and kept for its memory.
+    made: Vec<Record>,
     /// The events, and the calls among them, whose loss has been recorded.
     lost: (u64, u64),
     job_gone: bool,
+    pace: Pace,
 }
 
 impl Stream {
@@ -73,10 +81,12 @@ impl Stream {
             surroundings,
             stacks: Stacks::new(),
             folds,
-            extras: HashMap::new(),
+            extras: HashMap::default(),
             completions: Vec::new(),
+            made: Vec::new(),
             lost: (0, 0),
             job_gone: false,
+            pace: Pace::default(),
         };
         // SAFETY: the ring owns its descriptor, and never changes it.
         let ring = unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }
@@ -86,6 +96,7 @@ impl Stream {
             notices,
             held: VecDeque::new(),
             behind: false,
+            nap: None,
             state,
         })
     }
@@ -96,7 +107,8 @@ impl Stream {
             return tokio::task::yield_now().await;
         }
         tokio::select! {
-            Ok(mut guard) = self.ring.readable() => guard.clear_ready(),
+            Ok(mut guard) = self.ring.readable(), if self.nap.is_none() => guard.clear_ready(),
+            () = time::sleep_until(self.nap.unwrap_or_else(Instant::now)), if self.nap.is_some() => {}
             Some(notice) = self.notices.recv() => self.held.push_back(notice),
         }
     }
@@ -108,7 +120,8 @@ impl Stream {
 
     /// The next batch of records.
     pub fn take(&mut self) -> Vec<Record> {
-        let mut out = Vec::from_iter(self.state.surroundings.begin());
+        let mut out = Vec::with_capacity(BATCH / 2);
+        out.extend(self.state.surroundings.begin());
         self.behind = true;
         for _ in 0..BATCH {
             // A notice is sent before the links that it concerns are made. So those received before
@@ -126,8 +139,14 @@ impl Stream {
                     .for_each(|notice| self.state.on_notice(notice, &mut out));
                 self.state.note_losses(clock::now(), &mut out);
                 self.behind = !self.held.is_empty();
+                let nap = self
+                    .state
+                    .pace
+                    .emptied(Duration::from_nanos(clock::monotonic()));
+                self.nap = (!nap.is_zero()).then(|| Instant::now() + nap);
                 break;
             };
+            self.state.pace.count();
             while let Some(notice) = self
                 .held
                 .pop_front_if(|notice| notice.precedes(clock::at(head.time)))
@@ -144,7 +163,8 @@ impl Stream {
         self.state.shared.set(shared::STOPPED, 1);
     }
 
-    /// Unknown while events wait in the ring, since any of them may be a return.
+    /// Unknown while events wait in the ring, since any of them may be a return. So `take` must have
+    /// been called just before.
     pub fn calls_in_flight(&mut self) -> Option<&mut Calls> {
         (!self.behind).then_some(&mut self.state.calls)
     }
@@ -169,12 +189,14 @@ fn read<T: Pod>(bytes: &[u8]) -> Option<T> {
 
 impl State {
     fn on_notice(&mut self, notice: Notice, out: &mut Vec<Record>) {
+        self.pace.alert();
         match notice {
             Notice::Functions(functions) => self.calls.add_functions(functions),
             Notice::Sysfs(_, pid, sysfs) => self.ports.set_view(pid, sysfs),
             Notice::Device(_, pid, device) => out.extend(self.ports.read(pid, &device, None)),
             Notice::Adopted(_, pid) => self.surroundings.adopt(pid, &mut self.ports, out),
             Notice::Modules(_, pid, modules) => self.stacks.set_modules(pid, modules),
+            Notice::Paused(_) => {}
             Notice::JobGone => self.job_gone = true,
             Notice::Record(_, record) => {
                 if let Record::Process(Process { pid, .. }) | Record::Exit(Exit { pid, .. }) =
@@ -247,7 +269,7 @@ impl State {
     }
 
     fn on_call(&mut self, capture: Capture, out: &mut Vec<Record>) {
-        let mut made = Vec::new();
+        let mut made = std::mem::take(&mut self.made);
         let extras = self
             .extras
             .remove(&capture.event.head.tid)
@@ -259,7 +281,7 @@ impl State {
         {
             self.folds.begin(key, call, out);
         }
-        for record in made {
+        for record in made.drain(..) {
             if let Record::Call(call) = &record {
                 let work_failed = self.completions.iter().any(|failed| failed.tid == call.tid);
                 self.surroundings
@@ -278,6 +300,7 @@ impl State {
             }
             out.push(record);
         }
+        self.made = made;
     }
 
     /// Writes all that is held back of `pid`, or of every process.

@@ -2,7 +2,7 @@
 //! ahead of a failure that they could explain.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::VecDeque,
     path::PathBuf,
     sync::{Arc, mpsc::Receiver},
     time::Duration,
@@ -10,6 +10,7 @@ use std::{
 
 use super::{PATIENCE, occasion::Occasion, ports::Ports};
 use crate::{
+    hash::HashMap,
     host::{
         clock,
         hardware::{self, kernel_log},
@@ -73,7 +74,7 @@ impl Surroundings {
         Self {
             glimpses,
             waiting: VecDeque::new(),
-            watched: HashMap::new(),
+            watched: HashMap::default(),
             reader: Reader::new(PATIENCE),
             networks: Patience::new(PATIENCE),
             host: Patience::new(PATIENCE),

@@ -5,14 +5,14 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use ibtrace_ebpf::{abi::REGISTER_SLOTS, event, spec::Phase};
 use nix::errno::Errno;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::{
     Entry, cuda, nccl, sockets,
     types::{Detail, Field, Names, Pass, Returns, Type, name_of},
     verbs,
 };
-use crate::trace::{CallError, number};
+use crate::trace::{CallError, Named, number};
 
 /// One event of the call probe.
 #[derive(Clone, Copy)]
@@ -44,8 +44,8 @@ impl Capture<'_> {
 
 #[derive(Debug, Default)]
 pub struct Decoded {
-    pub args: Map<String, Value>,
-    pub object: Map<String, Value>,
+    pub args: Named,
+    pub object: Named,
     pub ret: Value,
     pub error: Option<CallError>,
 }
@@ -53,7 +53,10 @@ pub struct Decoded {
 /// Decodes a call from its entry and, if that was seen, its return.
 pub fn call(entry: &Entry, entered: Capture, returned: Option<Capture>) -> Decoded {
     let (signature, recipe) = (&entry.signature, &entry.recipe);
-    let mut decoded = Decoded::default();
+    let mut decoded = Decoded {
+        args: Named::with_capacity(signature.args.len()),
+        ..Decoded::default()
+    };
     if let Some(returned) = returned {
         (decoded.ret, decoded.error) = result(signature.returns, returned);
     }
@@ -80,7 +83,7 @@ pub fn call(entry: &Entry, entered: Capture, returned: Option<Capture>) -> Decod
         };
         decoded
             .args
-            .insert(arg.name.into(), decoded_arg.unwrap_or_default());
+            .insert(arg.name, decoded_arg.unwrap_or_default());
     }
 
     details(
@@ -102,19 +105,15 @@ pub fn call(entry: &Entry, entered: Capture, returned: Option<Capture>) -> Decod
     decoded
 }
 
-fn details(
-    into: &mut Map<String, Value>,
-    details: &[Detail],
-    capture: Capture,
-    phase: &Phase,
-    first: u8,
-) {
+fn details(into: &mut Named, details: &[Detail], capture: Capture, phase: &Phase, first: u8) {
     for (detail, index) in details.iter().zip(first..) {
         let read = detail
             .path
             .last()
             .and_then(|last| value(last.field.ty, capture.block(phase, index)?, &|_| None));
-        into.extend(read.map(|read| (detail.name.into(), read)));
+        if let Some(read) = read {
+            into.insert(detail.name, read);
+        }
     }
 }
 
@@ -176,8 +175,15 @@ pub fn completion_error(status: u8) -> CallError {
     }
 }
 
+/// As `{word:#x}`, which takes three times as long; nearly every argument is a pointer.
 fn hex(word: u64) -> Value {
-    format!("{word:#x}").into()
+    let digits = (0..=word.checked_ilog2().unwrap_or(0) / 4).rev();
+    let mut text = String::with_capacity(18);
+    text.push_str("0x");
+    text.extend(
+        digits.map(|at| char::from(b"0123456789abcdef"[(word >> (4 * at) & 0xf) as usize])),
+    );
+    text.into()
 }
 
 fn unsigned(bytes: &[u8]) -> u64 {

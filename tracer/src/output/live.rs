@@ -1,6 +1,6 @@
 //! One line for each record, in the manner of strace.
 
-use std::time::Duration;
+use std::{fmt::Display, time::Duration};
 
 use serde_json::Value;
 
@@ -19,7 +19,7 @@ pub fn value(value: &Value) -> String {
         Value::Null => "?".into(),
         Value::String(text) if text == "0x0" => "NULL".into(),
         Value::String(text) => text.clone(),
-        Value::Object(members) => format!("{{{}}}", fields(members)),
+        Value::Object(members) => format!("{{{}}}", fields(members.iter())),
         Value::Array(items) if items.is_empty() => "0".into(),
         Value::Array(items) => {
             let is_flags = items[0]
@@ -36,9 +36,8 @@ pub fn value(value: &Value) -> String {
     }
 }
 
-pub fn fields(members: &serde_json::Map<String, Value>) -> String {
+pub fn fields<'a>(members: impl Iterator<Item = (impl Display, &'a Value)>) -> String {
     members
-        .iter()
         .map(|(name, member)| format!("{name}={}", value(member)))
         .collect::<Vec<_>>()
         .join(", ")
@@ -104,7 +103,7 @@ pub fn line(record: &Record, rank: Option<u32>, painter: Painter) -> Option<Stri
                 None => "not returned after",
             };
             let waited = words::seconds(Duration::from_nanos(stall.waited_ns));
-            let (name, args) = (&stall.call.name, fields(&stall.call.args));
+            let (name, args) = (&stall.call.name, fields(stall.call.args.iter()));
             let text = format!("--- stall: {name}({args}) has {state} {waited} ---");
             (stall.time, Some(stall.pid), painter.paint(UNSURE, text))
         }
@@ -215,7 +214,7 @@ fn call_text(call: &Call, painter: Painter) -> String {
     if let Some((from, to)) = transition(call) {
         text += &painter.paint(STRONG, format!(" {from} -> {to} "));
     }
-    text += &painter.paint(PLAIN, format!("({})", fields(&call.args)));
+    text += &painter.paint(PLAIN, format!("({})", fields(call.args.iter())));
     if !call.ret.is_null() {
         text += &painter.paint(PLAIN, format!(" = {}", value(&call.ret)));
     }
@@ -225,10 +224,13 @@ fn call_text(call: &Call, painter: Painter) -> String {
     if call.repeats > 0 {
         text += &painter.paint(STRONG, format!(" x{}", call.repeats.saturating_add(1)));
     }
-    let mut object = call.object.clone();
-    object.retain(|name, _| name != "state" && name != "qp_type");
+    let object = fields(
+        call.object
+            .iter()
+            .filter(|(name, _)| !["state", "qp_type"].contains(name)),
+    );
     if !object.is_empty() {
-        text += &painter.paint(FAINT, format!(" [{}]", fields(&object)));
+        text += &painter.paint(FAINT, format!(" [{object}]"));
     }
     text + &match call.duration_ns {
         Some(nanos) => painter.paint(FAINT, format!(" <{:.1?}>", Duration::from_nanos(nanos))),

@@ -95,7 +95,7 @@ impl Page {
             .filter(|_| finding.expected.arguments.is_empty());
         self.labelled(
             "call",
-            call.map(|call| format!("{}({})", call.name, fields(&call.args))),
+            call.map(|call| format!("{}({})", call.name, fields(call.args.iter()))),
         );
         self.labelled("fix", finding.fix.lines().map(String::from));
         self.labelled("to settle", finding.settle.clone());

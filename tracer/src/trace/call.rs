@@ -2,9 +2,9 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use super::Time;
+use super::{Named, Time};
 
 /// The API that a call belongs to.
 #[derive(
@@ -39,11 +39,11 @@ pub struct Call {
     /// Inputs and outputs under their C names. An output that was not produced is null, and an
     /// input that could not be read is its address.
     #[serde(default)]
-    pub args: Map<String, Value>,
+    pub args: Named,
     /// What the object that the call acts on or makes says of itself: `device`, `qp_num`, the
     /// `state` before the call, keys.
-    #[serde(default, skip_serializing_if = "Map::is_empty")]
-    pub object: Map<String, Value>,
+    #[serde(default, skip_serializing_if = "Named::is_empty")]
+    pub object: Named,
     /// An integer, or a pointer as a string; null if there is none, or it was not seen.
     #[serde(default)]
     pub ret: Value,
@@ -97,6 +97,7 @@ pub fn pointer(text: &str) -> Option<u64> {
 }
 
 impl Call {
+    #[inline]
     pub fn family(&self) -> Family {
         match &self.name {
             name if name.starts_with("ibv_") || name.starts_with("mlx5dv_") => Family::Verbs,
@@ -108,11 +109,11 @@ impl Call {
     }
 
     /// The argument, or the field of one, at a path such as `attr.ah_attr.is_global`.
+    #[inline]
     pub fn arg(&self, path: &str) -> Option<&Value> {
         let dot = path.bytes().position(|byte| byte == b'.');
         let first = &path[..dot.unwrap_or(path.len())];
-        // Among so few, comparing is several times faster than hashing.
-        let (_, value) = self.args.iter().find(|(name, _)| *name == first)?;
+        let value = self.args.get(first)?;
         let value = match dot {
             None => value,
             Some(dot) => path[dot + 1..]
@@ -127,12 +128,13 @@ impl Call {
     pub fn attribute(&self, path: &str) -> Option<&Value> {
         self.arg(path).or_else(|| {
             self.args
-                .keys()
-                .filter(|name| name.contains("attr"))
-                .find_map(|name| self.arg(&format!("{name}.{path}")))
+                .iter()
+                .filter(|(name, _)| name.contains("attr"))
+                .find_map(|(name, _)| self.arg(&format!("{name}.{path}")))
         })
     }
 
+    #[inline]
     pub fn text(&self, path: &str) -> Option<&str> {
         self.arg(path)?.as_str()
     }
@@ -144,6 +146,7 @@ impl Call {
     }
 
     /// The pointer at `path`.
+    #[inline]
     pub fn address(&self, path: &str) -> Option<u64> {
         pointer(self.text(path)?)
     }

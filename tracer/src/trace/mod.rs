@@ -5,6 +5,7 @@ mod facts;
 mod finding;
 mod gap;
 pub mod log;
+mod named;
 mod omitted;
 pub mod reader;
 pub mod redact;
@@ -21,6 +22,7 @@ pub use facts::{
 };
 pub use finding::{Argument, Confidence, Consequence, Expected, Finding, Scope, StepRow, Who};
 pub use gap::{Gap, GapKind};
+pub use named::Named;
 pub use omitted::Omitted;
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde::Serialize;

@@ -214,7 +214,7 @@ pub fn fields(call: &Call, failed: bool, gids: &GidTables) -> Vec<Field> {
     let mut fields = Vec::new();
     // A verbs call's own `device` is a pointer, and the name says more.
     let named_device = call.device();
-    for (name, value) in &call.args {
+    for (name, value) in call.args.iter() {
         let is_wrapper = value.is_object() && name.contains("attr");
         if name != "device" || named_device.is_none() {
             flatten(if is_wrapper { "" } else { name }, value, &mut fields);

@@ -1,9 +1,6 @@
 //! Follows a process's NCCL calls into its communicators.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    rc::Rc,
-};
+use std::{collections::BTreeMap, rc::Rc};
 
 use serde_json::Value;
 
@@ -14,6 +11,7 @@ use super::{
 };
 use crate::{
     analysis::tolerance,
+    hash::HashMap,
     trace::{Call, Omitted, Time, pointer},
 };
 

@@ -1,13 +1,16 @@
 //! The streams, events, communicators and groups of one process, each followed through its life.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet, VecDeque},
+    collections::{BTreeMap, VecDeque},
     rc::Rc,
 };
 
 use ibtrace_collective::plan::stream;
 
-use crate::trace::{Call, Family};
+use crate::{
+    hash::{HashMap, HashSet},
+    trace::{Call, Family},
+};
 
 /// A trainer makes events without end, so only the latest of the dead are remembered.
 const MAX_DEAD: usize = 4096;

@@ -19,12 +19,15 @@ pub mod streams;
 pub mod surroundings;
 pub mod work;
 
-use std::{collections::HashMap, rc::Rc, time::Duration};
+use std::{rc::Rc, time::Duration};
 
 use process::Process;
 use surroundings::Host;
 
-use crate::trace::{self, End, Gap, Header, Record, Time, standstill::DEFAULT_STALL};
+use crate::{
+    hash::HashMap,
+    trace::{self, End, Gap, Header, Record, Time, standstill::DEFAULT_STALL},
+};
 
 /// One trace.
 pub struct Source {

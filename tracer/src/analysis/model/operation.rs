@@ -1,8 +1,8 @@
 //! One collective, send or receive, in a form small enough to keep thousands of for each rank.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use crate::trace::{Call, Time};
+use crate::trace::{Call, Named, Time};
 
 /// What the calls of one name have in common.
 #[derive(Debug, PartialEq, Eq)]
@@ -208,8 +208,8 @@ impl Operation {
             tid: self.tid,
             name: self.kind.call.into(),
             symbol: None,
-            args: args.map(|(name, value)| (name.into(), value)).collect(),
-            object: Map::new(),
+            args: args.collect(),
+            object: Named::default(),
             ret: Value::Null,
             error: None,
             duration_ns: self.duration_ns,

@@ -1,9 +1,6 @@
 //! One process. Each of its records goes to the parts that follow its objects, failures and progress.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    rc::Rc,
-};
+use std::{collections::VecDeque, rc::Rc};
 
 use ibtrace_collective::plan::Step;
 
@@ -21,6 +18,7 @@ use super::{
 };
 use crate::{
     analysis::{ranks, tolerance},
+    hash::HashMap,
     trace::{
         self, Call, Completion, ExistingQueuePair, Exit, Family, Library, Memory, Time,
         standstill::Thread, surroundings::Launcher,

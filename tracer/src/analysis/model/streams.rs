@@ -1,12 +1,12 @@
 //! Which of NCCL's operations each stream and event of a process comes after, and its GPUs.
 
-use std::{
-    collections::{BTreeSet, HashMap, HashSet},
-    rc::Rc,
-};
+use std::{collections::BTreeSet, rc::Rc};
 
 use super::communicator::Id;
-use crate::trace::{Call, Time};
+use crate::{
+    hash::{HashMap, HashSet},
+    trace::{Call, Time},
+};
 
 /// More than a trainer has alive. Beyond it all are forgotten, which only loses knowledge.
 const MAX_HANDLES: usize = 1 << 14;

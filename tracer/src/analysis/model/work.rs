@@ -1,10 +1,6 @@
 //! The work that a process has given its GPU, how much of it is done, and what it waits for.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    rc::Rc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
 use super::{
     communicator::Id,
@@ -13,6 +9,7 @@ use super::{
 };
 use crate::{
     analysis::tolerance,
+    hash::HashMap,
     trace::{Call, Family, Time, standstill::waits_by_design},
 };
 

@@ -8,8 +8,8 @@ use super::{code::Code, exits::Exits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Site {
-    /// In the file.
-    pub offset: u64,
+    /// From the symbol.
+    pub distance: u64,
     pub is_stepped: bool,
 }
 
@@ -17,16 +17,21 @@ pub struct Site {
 pub fn choose(code: &Code, address: u64, offset: u64, size: u64, exits: &Exits) -> Site {
     let later = |distance: &u64| {
         let is_inside = match size {
-            0 => code.next_function(address).is_some_and(|next| *distance < next.wrapping_sub(address)),
+            0 => code
+                .next_function(address)
+                .is_some_and(|next| *distance < next.wrapping_sub(address)),
             size => *distance < size,
         };
         // A jump into the opening would pass the probe a second time in one call.
         let opening = offset.saturating_add(1)..=offset.saturating_add(*distance);
         is_inside && exits.has_all_targets() && exits.targets.range(opening).next().is_none()
     };
-    let distance = code.machine.first_emulated(code, address).filter(|distance| *distance == 0 || later(distance));
+    let distance = code
+        .machine
+        .first_emulated(code, address)
+        .filter(|distance| *distance == 0 || later(distance));
     Site {
-        offset: offset.saturating_add(distance.unwrap_or(0)),
+        distance: distance.unwrap_or(0),
         is_stepped: distance.is_none(),
     }
 }

@@ -22,6 +22,17 @@ pub struct Exits {
     pub returns: BTreeSet<u64>,
     /// Jumps to a place that is known only at run time. If one is a tail call, its result is not seen.
     pub jumps: BTreeSet<u64>,
+    /// Where its direct jumps lead.
+    pub targets: BTreeSet<u64>,
+    /// Whether the search ended before it had seen all the code that those reach.
+    is_cut_short: bool,
+}
+
+impl Exits {
+    /// Whether `targets` has every place to which the function can jump.
+    pub fn has_all_targets(&self) -> bool {
+        self.jumps.is_empty() && !self.is_cut_short
+    }
 }
 
 struct Search<'a> {
@@ -53,6 +64,7 @@ pub fn find(code: &Code, address: u64, size: u64) -> Exits {
         };
         search.run(start);
     }
+    search.exits.is_cut_short = !search.pending.is_empty();
     search.exits
 }
 
@@ -60,6 +72,9 @@ impl Search<'_> {
     /// Records what `step` does, and returns whether control can pass to the next one.
     fn note(&mut self, step: &Step) -> bool {
         let here = self.code.offset(step.address);
+        if let Flow::Jump(target) | Flow::Branch(target) = step.flow {
+            self.exits.targets.extend(self.code.offset(target));
+        }
         match step.flow {
             Flow::Return => self.exits.returns.extend(here),
             Flow::Indirect => self.exits.jumps.extend(here),

@@ -39,6 +39,11 @@ pub struct Step {
 pub trait Machine {
     /// The instructions in the `len` bytes at `address`, up to the first that cannot be decoded.
     fn steps(&self, code: &Code, address: u64, len: u64) -> Vec<Step>;
+    /// How far from `address` the first instruction is that the kernel emulates, if all before it
+    /// leave the arguments and the stack as they were, and cannot fault.
+    fn first_emulated(&self, _: &Code, _address: u64) -> Option<u64> {
+        None
+    }
     /// Whether `address` holds an entry of the procedure linkage table.
     fn is_stub(&self, code: &Code, address: u64) -> bool;
     /// Decodes `__errno_location`, which adds one value to the thread pointer.

@@ -3,6 +3,9 @@
 
 mod aarch64;
 mod code;
+mod entry;
+#[cfg(all(test, target_arch = "x86_64"))]
+mod entry_tests;
 mod exits;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
@@ -19,6 +22,7 @@ use std::{collections::BTreeMap, fs::File};
 
 use anyhow::{Result, ensure};
 use code::Code;
+pub use entry::Site;
 pub use exits::Exits;
 pub use machine::Errno;
 use machine::Machine;
@@ -56,7 +60,26 @@ pub struct Function {
     pub entry: &'static Entry,
     pub symbol: String,
     pub offset: u64,
+    pub site: Site,
     pub exits: Exits,
+}
+
+impl Function {
+    /// Where its entry is probed.
+    pub fn site_offset(&self) -> u64 {
+        self.offset.saturating_add(self.site.distance)
+    }
+
+    fn new(code: &Code, entry: &'static Entry, name: String, symbol: Symbol, offset: u64) -> Self {
+        let exits = exits::find(code, symbol.address, symbol.size);
+        Self {
+            entry,
+            symbol: name,
+            offset,
+            site: entry::choose(code, symbol.address, offset, symbol.size, &exits),
+            exits,
+        }
+    }
 }
 
 /// The function that a dynamic loader calls around each change to the set of libraries.
@@ -172,18 +195,13 @@ fn contents(
             continue;
         }
         let (entry, name, symbol) = aliases.swap_remove(0);
-        let exits = exits::find(&code, symbol.address, symbol.size);
-        sites += exits.returns.len() + exits.jumps.len();
+        let function = Function::new(&code, entry, name, symbol, offset);
+        sites += function.exits.returns.len() + function.exits.jumps.len();
         ensure!(
             sites <= MAX_EXITS && !code.is_spent(),
             "its traced functions are larger than any real library's"
         );
-        contents.functions.push(Function {
-            entry,
-            symbol: name,
-            offset,
-            exits,
-        });
+        contents.functions.push(function);
     }
     Ok(contents)
 }
@@ -195,13 +213,13 @@ pub fn function_at(file: &File, offset: u64, entry: &'static Entry) -> Option<Fu
     let address = code
         .address(offset)
         .filter(|address| code.next_function(address.wrapping_sub(1)) == Some(*address))?;
-    let exits = exits::find(&code, address, 0);
-    Some(Function {
+    Some(Function::new(
+        &code,
         entry,
-        symbol: entry.signature.symbol.into(),
+        entry.signature.symbol.into(),
+        Symbol { address, size: 0 },
         offset,
-        exits,
-    })
+    ))
 }
 
 /// Adds the wanted symbols of one table. Returns whether it imports a traced call of the C library.

@@ -12,11 +12,11 @@ use crate::catalog::tests::lab;
 
 const VERBS: &str = "/usr/lib/x86_64-linux-gnu/libibverbs.so.1";
 
-fn scanned(path: impl AsRef<Path>) -> Contents {
+pub fn scanned(path: impl AsRef<Path>) -> Contents {
     scan(&File::open(path).unwrap()).unwrap()
 }
 
-fn run(program: &str, arguments: &[&str], file: &Path) -> String {
+pub fn run(program: &str, arguments: &[&str], file: &Path) -> String {
     let output = Command::new(program)
         .args(arguments)
         .arg(file)
@@ -26,7 +26,7 @@ fn run(program: &str, arguments: &[&str], file: &Path) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn real_libraries() -> Vec<PathBuf> {
+pub fn real_libraries() -> Vec<PathBuf> {
     let nccl = std::fs::read_dir(lab("nccl"))
         .unwrap()
         .map(|version| version.unwrap().path().join("libnccl.so.2"));

@@ -1,7 +1,8 @@
 //! The instructions of x86-64.
 
 use iced_x86::{
-    Code as Opcode, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register,
+    Code as Opcode, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory,
+    Mnemonic, OpAccess, Register,
 };
 
 use super::{
@@ -45,7 +46,49 @@ fn step(instruction: &Instruction) -> Step {
     }
 }
 
+/// In the plain encodings, which every kernel that ibtrace runs on emulates.
+fn is_emulated(instruction: &Instruction) -> bool {
+    let plain_length = match instruction.code() {
+        Opcode::Push_r64 if instruction.op0_register() < Register::R8 => 1,
+        Opcode::Push_r64 => 2,
+        _ if instruction.is_jcc_short() => 2,
+        _ if instruction.is_jcc_near() => 6,
+        _ => return false,
+    };
+    instruction.len() == plain_length
+}
+
+/// Whether a probe after it sees the call as one before it would. A load through an argument is not:
+/// it can crash the process, and that call above all must be in the trace.
+fn is_transparent(instruction: &Instruction) -> bool {
+    use Mnemonic::{Cmp, Endbr64, Lea, Mov, Movsxd, Movzx, Nop, Test, Xor};
+    use Register::{R8, R9, RCX, RDI, RDX, RSI, RSP};
+    let mut factory = InstructionInfoFactory::new();
+    let info = factory.info(instruction);
+    let only_reads = |access| matches!(access, OpAccess::Read | OpAccess::CondRead);
+    matches!(
+        instruction.mnemonic(),
+        Cmp | Endbr64 | Lea | Mov | Movsxd | Movzx | Nop | Test | Xor
+    ) && info
+        .used_memory()
+        .iter()
+        .all(|memory| only_reads(memory.access()) && instruction.is_ip_rel_memory_operand())
+        && info.used_registers().iter().all(|used| {
+            let register = used.register().full_register();
+            only_reads(used.access())
+                || (register.is_gpr() && ![RDI, RSI, RDX, RCX, R8, R9, RSP].contains(&register))
+        })
+}
+
 impl Machine for X86_64 {
+    fn first_emulated(&self, code: &Code, address: u64) -> Option<u64> {
+        let opening = instructions(code, address, 64);
+        let first = opening
+            .iter()
+            .find(|instruction| !is_transparent(instruction))?;
+        is_emulated(first).then(|| first.ip().wrapping_sub(address))
+    }
+
     fn steps(&self, code: &Code, address: u64, len: u64) -> Vec<Step> {
         instructions(code, address, len).iter().map(step).collect()
     }

@@ -63,6 +63,9 @@ impl Follower {
             });
         }
         let _ = self.waiting.remove(&ticket);
+        self.surveyor
+            .reporter
+            .tell(Notice::Paused(clock::at(head.time)));
     }
 
     fn changed(&mut self, member: &mut Member, event: &Life, time: Time) {

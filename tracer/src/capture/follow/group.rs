@@ -52,19 +52,15 @@ impl Group {
     pub fn layout(&self, return_probes: bool, generation: u8) -> Layout {
         let mut layout = Layout::default();
         for (function, number) in self.functions.iter().zip(self.id..) {
-            let cookie = |role| {
-                Cookie::new(number, function.entry.index, role)
-                    .in_generation(generation)
-                    .0
-            };
-            let exits = &function.exits;
-            let mut entry = role::ENTRY;
-            if return_probes && !function.entry.signature.may_unwind {
-                layout.returning.push(function.offset, cookie(role::RETURN));
-            } else if exits.returns.contains(&function.offset)
-                || exits.jumps.contains(&function.offset)
-            {
-                entry = role::ONLY_ENTRY;
+            let cookie =
+                |role| Cookie::new(number, function.entry.index, role).in_generation(generation);
+            let (site, exits) = (function.site_offset(), &function.exits);
+            let steps = u8::from(function.site.is_stepped);
+            let entry = if return_probes && !function.entry.signature.may_unwind {
+                layout.returning.push(site, cookie(role::RETURN).0);
+                cookie(role::ENTRY).with_steps(steps).with_return_probe()
+            } else if exits.returns.contains(&site) || exits.jumps.contains(&site) {
+                cookie(role::ONLY_ENTRY).with_steps(steps)
             } else {
                 // Sites are armed in order, so no entry is seen whose exit would not be.
                 for (sites, role) in [
@@ -73,10 +69,12 @@ impl Group {
                 ] {
                     sites
                         .iter()
-                        .for_each(|offset| layout.plain.push(*offset, cookie(role)));
+                        .for_each(|offset| layout.plain.push(*offset, cookie(role).0));
                 }
-            }
-            layout.plain.push(function.offset, cookie(entry));
+                // On x86-64 the kernel does not emulate `ret`.
+                cookie(role::ENTRY).with_steps(steps + u8::from(cfg!(target_arch = "x86_64")))
+            };
+            layout.plain.push(site, entry.0);
         }
         layout
     }

@@ -1,6 +1,6 @@
 //! Makes the links that a process's image calls for.
 
-use std::{fs::File, time::Duration};
+use std::fs::File;
 
 use ibtrace_ebpf::{spec::CONTEXT_GATE, state::shared};
 
@@ -42,9 +42,9 @@ impl Linker {
         }
     }
 
-    pub fn call_cost(&mut self) -> Option<Duration> {
+    pub fn costs(&mut self) -> Option<trials::Costs> {
         let mut links = Vec::new();
-        let cost = trials::call_cost(&mut self.prober, &mut links);
+        let cost = trials::costs(&mut self.prober, &mut links);
         self.closer.add(links);
         cost
     }
@@ -220,7 +220,7 @@ impl Linker {
             .group
             .functions
             .first()
-            .map(|function| mapping.file_start().wrapping_add(function.offset));
+            .map(|function| mapping.file_start().wrapping_add(function.site_offset()));
         let found = first
             .filter(|address| mapping.range.contains(address))
             .and_then(|address| Memory::of(scope.tid)?.bytes(address));

@@ -49,7 +49,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::{
     Notice, Options, Target,
-    kernel::{LinkSide, Wire},
+    kernel::{LinkSide, Wire, trials::Costs},
     surroundings::Glimpse,
 };
 use crate::{host::clock, trace::GapKind};
@@ -69,8 +69,6 @@ const CALM: Duration = Duration::from_secs(5);
 const MAX_SLOW_BACKLOG: usize = 2048;
 /// A follower that takes longer to stop is stuck, on a file system that does not answer.
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
-/// What a call is taken to cost if that cannot be measured: the most that has been.
-const DEAR_CALL: Duration = Duration::from_micros(12);
 
 /// The process exited while it was being looked at.
 #[derive(Clone, Copy)]
@@ -155,8 +153,13 @@ impl Follower {
         let system_loader = files.get(Path::new(SYSTEM_LOADER)).ok().flatten();
         let mut linker = Linker::new(side.prober, side.shared, reporter.clone());
         if let Some(share) = options.budget {
-            let cost = linker.call_cost().unwrap_or(DEAR_CALL);
-            linker.shared.set(shared::CALL_COST, cost.as_nanos() as u64);
+            let costs = linker.costs().unwrap_or(Costs::DEAREST);
+            linker
+                .shared
+                .set(shared::CALL_COST, costs.call.as_nanos() as u64);
+            linker
+                .shared
+                .set(shared::STEP_COST, costs.step.as_nanos() as u64);
             linker
                 .shared
                 .set(shared::BUDGET, ((share * 1e6) as u64).max(1));

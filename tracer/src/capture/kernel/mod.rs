@@ -74,9 +74,11 @@ pub fn load() -> Result<(LinkSide, ReadSide)> {
         .join()
         .map_err(|_| anyhow!("cannot parse this kernel's BTF"))??;
     let offsets = Wire(layouts.offsets);
+    // The probes take their offsets from `OFFSETS`, and have nothing for aya to relocate.
+    loader.btf(None);
+    // The parse took tens of megabytes, which the allocator would keep for as long as ibtrace idles.
+    mimalloc::collect(true);
     let mut ebpf = loader
-        // The probes take their offsets from `OFFSETS`, and have nothing for aya to relocate.
-        .btf(None)
         .override_global("OFFSETS", &offsets, true)
         .load(OBJECT)
         .map_err(|error| {

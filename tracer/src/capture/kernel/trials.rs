@@ -1,6 +1,7 @@
 //! Learns about this kernel's probes by trying them on a function of our own.
 
 use std::{
+    arch::naked_asm,
     fs::File,
     hint::black_box,
     io::{self, Write},
@@ -24,18 +25,34 @@ use crate::host::memory;
 /// Only x86-64 has this call. aarch64 leaves the number unused, so there the trial is passed.
 const SYS_URETPROBE: u32 = 335;
 
-#[inline(never)]
-extern "C" fn canary(value: i32) -> i32 {
-    black_box(value) ^ 0x1b7
-}
-
 /// Returns 0.
-fn call_canary() -> i32 {
-    black_box(canary as extern "C" fn(i32) -> i32)(0x1b7)
+type Canary = extern "C" fn() -> i32;
+
+/// The kernel single-steps its first instruction.
+#[unsafe(naked)]
+extern "C" fn stepped() -> i32 {
+    #[cfg(target_arch = "x86_64")]
+    naked_asm!("xor eax, eax", "ret");
+    #[cfg(target_arch = "aarch64")]
+    naked_asm!("mov w0, wzr", "ret");
 }
 
-/// Gives the canary a return probe in `pid`, which also makes it trap at its entry.
-fn probe_canary(prober: &mut Prober, pid: u32, links: &mut Vec<Link>) -> Option<()> {
+/// The kernel emulates its first instruction.
+#[unsafe(naked)]
+extern "C" fn emulated() -> i32 {
+    #[cfg(target_arch = "x86_64")]
+    naked_asm!("push rbx", "pop rbx", "xor eax, eax", "ret");
+    #[cfg(target_arch = "aarch64")]
+    naked_asm!("b 2f", "2:", "mov w0, wzr", "ret");
+}
+
+/// Gives `canary` a return probe in `pid`, which also makes it trap at its entry.
+fn probe_canary(
+    prober: &mut Prober,
+    canary: Canary,
+    pid: u32,
+    links: &mut Vec<Link>,
+) -> Option<()> {
     let own = std::process::id();
     let (offset, mapping) = memory::code_mappings(own)
         .ok()?
@@ -55,19 +72,41 @@ fn probe_canary(prober: &mut Prober, pid: u32, links: &mut Vec<Link>) -> Option<
         .ok()
 }
 
-/// What the traps of one traced call cost here. It differs tenfold between bare metal and a virtual
-/// machine with page-table isolation.
-pub fn call_cost(prober: &mut Prober, links: &mut Vec<Link>) -> Option<Duration> {
-    const CALLS: u32 = 8;
-    probe_canary(prober, std::process::id(), links)?;
-    let batch = |_| {
-        let start = Instant::now();
-        for _ in 0..CALLS {
-            call_canary();
-        }
-        start.elapsed() / CALLS
+/// What traps cost here. It differs tenfold between bare metal and a virtual machine with
+/// page-table isolation.
+pub struct Costs {
+    /// Of the two probes of a call.
+    pub call: Duration,
+    /// More for each whose instruction is single-stepped.
+    pub step: Duration,
+}
+
+impl Costs {
+    /// For where they cannot be measured: the most that they have been.
+    pub const DEAREST: Self = Self {
+        call: Duration::from_micros(4),
+        step: Duration::from_micros(8),
     };
-    (0..5).map(batch).min()
+}
+
+pub fn costs(prober: &mut Prober, links: &mut Vec<Link>) -> Option<Costs> {
+    const CALLS: u32 = 8;
+    let mut cost_of = |canary: Canary| {
+        probe_canary(prober, canary, std::process::id(), links)?;
+        let batch = |_| {
+            let start = Instant::now();
+            for _ in 0..CALLS {
+                black_box(canary)();
+            }
+            start.elapsed() / CALLS
+        };
+        (0..5).map(batch).min()
+    };
+    let call = cost_of(emulated)?;
+    Some(Costs {
+        call,
+        step: cost_of(stepped)?.saturating_sub(call),
+    })
 }
 
 /// Whether return probes are safe in a process that has a seccomp filter.
@@ -87,7 +126,7 @@ pub fn survives_seccomp(prober: &mut Prober, links: &mut Vec<Link>) -> bool {
         }
         Err(_) => return false,
     };
-    let probed = probe_canary(prober, child.as_raw() as u32, links).is_some();
+    let probed = probe_canary(prober, emulated, child.as_raw() as u32, links).is_some();
     let _ = writer.write_all(b"!");
     drop(writer);
     waitpid(child, None) == Ok(WaitStatus::Exited(child, 0)) && probed
@@ -120,6 +159,10 @@ fn filtered_child(go: i32) -> ! {
                 libc::SECCOMP_MODE_FILTER,
                 &raw const program,
             ) == 0;
-        libc::_exit(if ready { call_canary() } else { 1 })
+        libc::_exit(if ready {
+            black_box(emulated as Canary)()
+        } else {
+            1
+        })
     }
 }

@@ -42,13 +42,9 @@ impl Stalls {
     }
 
     pub fn tick(&mut self, capture: &mut Capture, sinks: &mut Sinks) {
-        let mut records = capture.stalled(self.limit);
+        self.pass_on(capture.stalled(self.limit), sinks);
         let polls = sinks.analysis().overdue_polls(clock::now());
-        records.extend(polls.into_iter().map(Record::from));
-        if self.untold.is_none() {
-            self.untold = records.iter().find_map(words);
-        }
-        sinks.take(records);
+        self.pass_on(polls.into_iter().map(Record::from).collect(), sinks);
 
         match self.reading.as_ref().map(mpsc::Receiver::try_recv) {
             Some(Err(mpsc::TryRecvError::Empty)) => {}
@@ -61,6 +57,13 @@ impl Stalls {
             None => (self.limit / 4).clamp(SHORTEST_TICK, LONGEST_TICK),
         };
         self.due = Instant::now() + pause;
+    }
+
+    fn pass_on(&mut self, records: Vec<Record>, sinks: &mut Sinks) {
+        if self.untold.is_none() {
+            self.untold = records.iter().find_map(words);
+        }
+        sinks.take(records);
     }
 
     fn begin(&mut self, sinks: &Sinks) {

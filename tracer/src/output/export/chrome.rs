@@ -134,9 +134,9 @@ impl Chrome {
             fits.then(|| *until = end).map(|()| end)
         });
         let mut args = call.args.clone();
-        let mut note = |name: &str, value: Value| {
+        let mut note = |name: &'static str, value: Value| {
             if !matches!(value, Value::Null | Value::Bool(false)) {
-                args.insert(name.into(), value);
+                args.insert(name, value);
             }
         };
         let failure = bad_news(call);
@@ -164,7 +164,7 @@ impl Chrome {
             }
             None => event["s"] = "t".into(),
         }
-        event["args"] = args.into();
+        event["args"] = json!(args);
         self.event(&event)
     }
 

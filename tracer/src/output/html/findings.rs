@@ -58,7 +58,7 @@ fn finding(html: &mut Markup, finding: &Finding) {
     let call = finding
         .call
         .as_ref()
-        .map(|call| format!("{}({})", call.name, fields(&call.args)));
+        .map(|call| format!("{}({})", call.name, fields(call.args.iter())));
     let effects = finding.consequences.iter();
     let effects = effects.map(|effect| format!("{} {}", effect.who.short(), effect.text));
     let entries = [

@@ -1,6 +1,8 @@
 //! Calls as spans; findings, and the other records of trouble, as logs.
 
-use serde_json::{Map, Value};
+use std::fmt::Display;
+
+use serde_json::Value;
 
 use super::wire::{
     self, Field,
@@ -29,11 +31,15 @@ impl Attributes {
     }
 
     /// Few back ends can search nested values, so each field of a struct gets a key of its own.
-    fn spread(&mut self, prefix: &str, members: &Map<String, Value>) {
+    fn spread<'a>(
+        &mut self,
+        prefix: &str,
+        members: impl Iterator<Item = (impl Display, &'a Value)>,
+    ) {
         for (name, value) in members {
             let key = format!("{prefix}.{name}");
             match value {
-                Value::Object(members) => self.spread(&key, members),
+                Value::Object(members) => self.spread(&key, members.iter()),
                 Value::Array(items)
                     if !items.iter().all(Value::is_string) && !items.iter().all(Value::is_i64) =>
                 {
@@ -86,8 +92,8 @@ pub fn span(item: &Item) -> Option<Node> {
         "ibtrace.unfinished",
         call.duration_ns.is_none().then_some(true),
     );
-    attributes.spread("ibtrace.object", &call.object);
-    attributes.spread("ibtrace.args", &call.args);
+    attributes.spread("ibtrace.object", call.object.iter());
+    attributes.spread("ibtrace.args", call.args.iter());
 
     let mut fields = Vec::from(ids(span, [1, 2]));
     fields.extend(
@@ -148,7 +154,7 @@ pub fn log(item: &Item) -> Option<Node> {
     let event = format!("ibtrace.{}", record.get("type")?.as_str()?);
     record.retain(|name, _| name != "time" && name != "pid");
     let mut attributes = Attributes::default();
-    attributes.spread("ibtrace", &record);
+    attributes.spread("ibtrace", record.iter());
 
     let mut fields = vec![
         ("timeUnixNano", 1, Nanos(item.time.0)),
