@@ -43,6 +43,8 @@ pub mod kind {
     pub const CONNECTION: u32 = 15;
     /// The thread pauses at the end of a call, until a view of its surroundings has been taken.
     pub const PAUSE: u32 = 16;
+    /// The ring of calls should be read now: it holds bad news, or is filling up.
+    pub const URGENT: u32 = 17;
 }
 
 /// The start of every event. Ids are those of the tracer's pid namespace.

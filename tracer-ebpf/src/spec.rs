@@ -109,6 +109,8 @@ pub mod extra {
     pub const SHARED_FILE: u8 = 3;
     /// The thread pauses for a view of its surroundings even if the call succeeds.
     pub const SURROUNDINGS: u8 = 4;
+    /// The call brings bad news even if it succeeds.
+    pub const NEWS: u8 = 5;
 }
 
 /// How to capture the calls of one signature.

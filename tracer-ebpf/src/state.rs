@@ -16,6 +16,9 @@ pub const GATE_BUSY_NS: u64 = 2_000_000_000;
 pub const PAUSE_IDLE_NS: u64 = 50_000_000;
 pub const PAUSE_BUSY_NS: u64 = 250_000_000;
 
+/// The least time between two `URGENT` events.
+pub const URGE_NS: u64 = 50_000_000;
+
 /// The time over which the budget is averaged. A thread may use its share of that in one burst.
 pub const BUDGET_WINDOW_NS: u64 = 5_000_000_000;
 
@@ -69,7 +72,7 @@ pub mod shared {
     pub const IDLE_SINCE: u32 = 2;
     /// Set by a gate that expired, so that a stopped tracer costs the job one wait and no more.
     pub const UNRESPONSIVE: u32 = 3;
-    /// Events that found the ring of calls full.
+    /// Events that found the ring of calls, or the table of threads, full.
     pub const LOST_EVENTS: u32 = 4;
     /// Those among them that were the entry of an outermost call.
     pub const LOST_CALLS: u32 = 5;
@@ -90,8 +93,10 @@ pub mod shared {
     pub const PAUSE_EXPIRED: u32 = 13;
     /// What each of a call's probes costs more if its instruction is single-stepped.
     pub const STEP_COST: u32 = 14;
+    /// When the last `URGENT` event was sent.
+    pub const URGED_AT: u32 = 15;
     /// The first of [`SIGNALS`] words: when another process last sent each signal to the command.
-    pub const SIGNALLED: u32 = 15;
+    pub const SIGNALLED: u32 = 16;
     pub const SIGNALS: u32 = 32;
     pub const WORDS: u32 = SIGNALLED + SIGNALS;
 

@@ -30,9 +30,10 @@ fn spinning_poll(scratch: &Scratch) -> Result<()> {
     let address = address.parse()?;
     let memory = File::open(format!("/proc/{}/mem", job.pid()))?;
     let is_poll_probed = || {
-        let mut byte = [0];
-        let read = memory.read_exact_at(&mut byte, address);
-        read.map(|()| byte == [BREAKPOINT])
+        // The probe is on the first instruction, or follows an `endbr64`.
+        let mut code = [0; 5];
+        let read = memory.read_exact_at(&mut code, address);
+        read.map(|()| code.contains(&BREAKPOINT))
     };
     assert!(is_poll_probed()?);
     job.send("\n")?;

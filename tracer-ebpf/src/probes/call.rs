@@ -11,7 +11,7 @@ use ibtrace_ebpf::{
 };
 
 use crate::{
-    budget, emit, evidence, fold, frames,
+    budget, emit, evidence, fold, frames, life,
     maps::{self, CATALOG, Outer, THREADS, Thread, ThreadState},
     registers::Registers,
     task,
@@ -57,24 +57,30 @@ fn capture<const PAUSES: bool>(context: &ProbeContext) -> Option<()> {
         result: registers.result(),
         args: registers.arguments(),
     };
-    let thread = thread(event.head.tid)?;
+    let known = thread(event.head.tid);
     if cookie.is_entry() {
+        let thread = known.or_else(|| add_thread(&event))?;
         enter(spec, &mut event, thread, registers)
     } else {
+        let thread = known?;
         leave::<PAUSES>(spec, &mut event, thread, registers)
     }
 }
 
 #[inline(always)]
 fn thread(tid: u32) -> Option<&'static mut Thread> {
+    // SAFETY: only the thread itself uses its entry.
+    THREADS.get_ptr_mut(tid).map(|at| unsafe { &mut *at })
+}
+
+#[inline(always)]
+fn add_thread(entry: &Call) -> Option<&'static mut Thread> {
     // SAFETY: `Thread` is plain integers.
     static FRESH: Thread = unsafe { core::mem::zeroed() };
-    let at = THREADS.get_ptr_mut(tid).or_else(|| {
-        let _ = THREADS.insert(tid, &FRESH, 0);
-        THREADS.get_ptr_mut(tid)
-    })?;
-    // SAFETY: only the thread itself uses its entry.
-    Some(unsafe { &mut *at })
+    if THREADS.insert(entry.head.tid, &FRESH, 0).is_err() {
+        emit::lose(entry);
+    }
+    thread(entry.head.tid)
 }
 
 #[inline(always)]
@@ -238,6 +244,9 @@ fn report<const PAUSES: bool>(
     if failed {
         let caller = evidence::Caller::at_exit(event, registers);
         evidence::explain(spec, event, code, thread, &caller);
+    }
+    if (failed && !spec.is_benign(code)) || !completed_well || spec.extra == extra::NEWS {
+        life::urge(&event.head, event.head.time);
     }
     if PAUSES && returned {
         crate::pause::if_due(spec, event, failed, code, thread);

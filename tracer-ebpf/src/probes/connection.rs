@@ -8,7 +8,7 @@ use ibtrace_ebpf::{
 };
 
 use crate::{
-    emit,
+    emit, life,
     maps::{self, HANDSHAKES, PROCESSES},
     task::{self, kernel, offset},
 };
@@ -57,9 +57,13 @@ fn end(socket: u64, established: bool) -> Option<()> {
         kernel(socket, offset!(sock_port))?,
         kernel(socket, offset!(sock_error))?,
     );
+    let ended = task::now();
+    if !established {
+        life::urge(&head, ended);
+    }
     emit::fact(&Connection {
         head,
-        ended: task::now(),
+        ended,
         address,
         port,
         established: established.into(),

@@ -2,7 +2,7 @@
 
 use core::hint::black_box;
 
-use aya_ebpf::helpers::generated::bpf_probe_read_user_str;
+use aya_ebpf::{bindings::BPF_RB_AVAIL_DATA, helpers::generated::bpf_probe_read_user_str};
 use ibtrace_ebpf::{
     event::Call,
     spec::{Block, COPIES, Phase, Room},
@@ -10,7 +10,8 @@ use ibtrace_ebpf::{
 };
 
 use crate::{
-    maps::{self, CALLS},
+    life,
+    maps::{self, CALLS, CALLS_BYTES},
     task,
 };
 
@@ -43,12 +44,21 @@ extern "C" fn send_call(event: *const Call, phase: *const Phase) -> u32 {
         _ => send::<{ Room::LARGE.bytes() }>(event, phase, Room::LARGE),
     };
     if !sent {
-        maps::count(shared::LOST_EVENTS);
-        if event.cookie.is_entry() && event.read & Call::NESTED == 0 {
-            maps::count(shared::LOST_CALLS);
-        }
+        lose(event);
+    } else if event.cookie.is_entry()
+        && CALLS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(CALLS_BYTES / 8)
+    {
+        life::urge(&event.head, event.head.time);
     }
     sent.into()
+}
+
+#[inline(always)]
+pub fn lose(event: &Call) {
+    maps::count(shared::LOST_EVENTS);
+    if event.cookie.is_entry() && event.read & Call::NESTED == 0 {
+        maps::count(shared::LOST_CALLS);
+    }
 }
 
 #[repr(C)]

@@ -43,7 +43,7 @@ impl Frames {
         if self.is_innermost(event) {
             return Some(&self.innermost);
         }
-        if self.moved == 0 {
+        if self.any_moved == 0 {
             return None;
         }
         // SAFETY: the value is this thread's, and stays until it calls `end`.
@@ -57,7 +57,7 @@ impl Frames {
                 .insert(key(&self.innermost), &self.innermost, 0)
                 .is_ok()
             {
-                self.moved += 1;
+                self.any_moved = 1;
             } else {
                 maps::count(shared::LOST_EVENTS);
             }
@@ -69,8 +69,8 @@ impl Frames {
     pub fn end(&mut self, event: &Call) {
         if self.is_innermost(event) {
             self.innermost.frame = 0;
-        } else if FRAMES.remove(key(event)).is_ok() {
-            self.moved = self.moved.saturating_sub(1);
+        } else {
+            let _ = FRAMES.remove(key(event));
         }
     }
 }

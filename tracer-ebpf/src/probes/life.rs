@@ -8,7 +8,7 @@ use aya_ebpf::{
 use aya_log_ebpf::warn;
 use ibtrace_ebpf::{
     event::{Head, Life, kind},
-    state::{Followed, shared},
+    state::{Followed, URGE_NS, shared},
 };
 
 use crate::{
@@ -24,6 +24,22 @@ pub fn announce(head: Head, value: u64) -> bool {
         maps::count(shared::LOST_LIVES);
     }
     sent
+}
+
+/// Has the ring of calls read soon, though the tracer may have left it to fill.
+#[inline(always)]
+pub fn urge(head: &Head, now: u64) {
+    if now > maps::load(shared::URGED_AT) + URGE_NS {
+        maps::store(shared::URGED_AT, now);
+        announce(
+            Head {
+                kind: kind::URGENT,
+                time: now,
+                ..*head
+            },
+            0,
+        );
+    }
 }
 
 /// The head of an event of the current thread, if it belongs to the job.
@@ -125,9 +141,10 @@ pub fn on_exit(_: RawTracePointContext) -> u32 {
 #[inline(always)]
 fn exit() -> Option<()> {
     let head = task::head(kind::EXIT)?;
+    // Even if its process is no longer followed.
+    let _ = THREADS.remove(head.tid);
     // SAFETY: the field is copied at once, and any bytes are valid for it.
     let anchor = unsafe { PROCESSES.get(head.pid) }?.anchor;
-    let _ = THREADS.remove(head.tid);
     let Some(status) = Task::current().final_status() else {
         if head.tid == if anchor == 0 { head.pid } else { anchor }
             && !Task::current().is_group_exiting()?

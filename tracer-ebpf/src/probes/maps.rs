@@ -55,8 +55,8 @@ pub struct Outer {
 pub struct Frames {
     /// Its `frame` is 0 if there is none.
     pub innermost: Call,
-    /// No fewer than the thread has in `FRAMES`.
-    pub moved: u64,
+    /// 0 until one has moved to `FRAMES`.
+    pub any_moved: u64,
 }
 
 #[repr(C)]
@@ -81,9 +81,9 @@ pub struct ThreadState {
     pub pauses_earned_at: u64,
 }
 
-/// By tid.
+/// By tid, for as long as the thread lives. Never evicts, since it holds calls in progress.
 #[map]
-pub static THREADS: LruHashMap<u32, Thread> = LruHashMap::with_max_entries(16_384, 0);
+pub static THREADS: HashMap<u32, Thread> = HashMap::with_max_entries(16_384, 0);
 
 /// Never evicts, since a counter holds calls that are not yet accounted for. When it is full,
 /// calls are simply not folded.

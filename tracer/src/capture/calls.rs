@@ -13,7 +13,7 @@ use crate::{
     catalog::decode::{self, Capture},
     host::clock,
     trace::{
-        Call, Family, Frame, Gap, GapKind, Record,
+        Call, Family, Frame, Gap, GapKind, Record, Time,
         standstill::{Stall, waits_by_design},
     },
 };
@@ -161,15 +161,15 @@ impl Calls {
         })
     }
 
-    pub fn oldest(&self) -> Option<Duration> {
+    pub fn oldest(&self, now: Time) -> Option<Duration> {
         let began = |(thread, at): (_, usize)| self.threads[&thread][at].event.head.time;
         let first = self.in_flight().map(began).min()?;
-        Some(clock::now().since(clock::at(first)))
+        Some(now.since(clock::at(first)))
     }
 
     /// A `stall` record for each call that has been in flight for `limit`, and has had none.
-    pub fn stalled(&mut self, limit: Duration) -> Vec<Record> {
-        let (now, mut out) = (clock::now(), Vec::new());
+    pub fn stalled(&mut self, now: Time, limit: Duration) -> Vec<Record> {
+        let mut out = Vec::new();
         for (thread @ (pid, tid), at) in self.in_flight().collect::<Vec<_>>() {
             let open = &self.threads[&thread][at];
             let waited = now.since(clock::at(open.event.head.time));

@@ -90,8 +90,8 @@ enum Notice {
     Adopted(Time, u32),
     /// All the code that a process has now.
     Modules(Time, u32, Vec<Arc<Module>>),
-    /// A thread has failed at something, or is about to use its surroundings.
-    Paused(Time),
+    /// The ring should be read now.
+    Urgent(Time),
     JobGone,
 }
 
@@ -104,7 +104,7 @@ impl Notice {
             | Self::Sysfs(sent, ..)
             | Self::Device(sent, ..)
             | Self::Adopted(sent, _)
-            | Self::Paused(sent)
+            | Self::Urgent(sent)
             | Self::Modules(sent, ..) => *sent <= time,
             Self::JobGone => false,
         }
@@ -223,21 +223,25 @@ impl Capture {
         self.stream.take()
     }
 
-    /// The records that are waiting, and a `stall` for each call that has been in flight for `limit`
-    /// and has had none.
-    pub fn stalled(&mut self, limit: Duration) -> Vec<Record> {
-        let mut records = self.stream.take();
-        records.extend(
-            self.stream
-                .calls_in_flight()
-                .into_iter()
-                .flat_map(|calls| calls.stalled(limit)),
-        );
-        records
+    /// Hands the records of all that has happened so far to `each`, and returns that moment. Until
+    /// then a call that seems to be in flight may have its return in the ring.
+    pub fn catch_up(&mut self, mut each: impl FnMut(Vec<Record>)) -> Time {
+        let now = clock::now();
+        loop {
+            each(self.stream.take());
+            if self.stream.has_passed(now) {
+                return now;
+            }
+        }
     }
 
-    pub fn oldest_in_flight(&mut self) -> Option<Duration> {
-        self.stream.calls_in_flight()?.oldest()
+    /// A `stall` record for each call that had been in flight for `limit` at `now`, and has had none.
+    pub fn stalled(&mut self, now: Time, limit: Duration) -> Vec<Record> {
+        self.stream.calls().stalled(now, limit)
+    }
+
+    pub fn oldest_in_flight(&mut self, now: Time) -> Option<Duration> {
+        self.stream.calls().oldest(now)
     }
 
     pub fn job_gone(&self) -> bool {

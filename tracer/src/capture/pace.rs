@@ -1,14 +1,21 @@
 //! Lets a steady flow of events gather in the ring, so that they are read in batches.
 //!
 //! An event that finds the ring empty wakes the reader, and its thread pays more for that than for
-//! the probe itself. Rare events are still read at once, and so are those around a failure or a
+//! the probe itself. Rare events are still read at once, and nearly so those around a failure or a
 //! change in the job: what they call for in /proc may be gone a moment later.
 
 use std::time::Duration;
 
+use ibtrace_ebpf::state::URGE_NS;
+
 /// A wake-up is earned in this time, and `BURST` can be saved.
 const NAP: Duration = Duration::from_millis(100);
 const BURST: u32 = 64;
+/// For so long after an alert, a nap is no longer than this.
+const ALERT: Duration = Duration::from_millis(250);
+const ALERT_NAP: Duration = Duration::from_millis(2);
+// Bad news that comes too soon for an `URGENT` event of its own finds the reader still alert.
+const _: () = assert!(ALERT.as_nanos() > URGE_NS as u128);
 /// The nap is shortened so that about this many events gather. The ring holds ten to fifty times more.
 const GATHERED: u32 = 2048;
 
@@ -17,6 +24,7 @@ pub struct Pace {
     /// On the monotonic clock: when the ring was last emptied, and when all wake-ups will have been earned.
     emptied_at: Duration,
     earned_at: Duration,
+    alert_until: Duration,
     events: u32,
 }
 
@@ -26,8 +34,8 @@ impl Pace {
     }
 
     /// Something has happened in the job beside its routine.
-    pub fn alert(&mut self) {
-        self.earned_at = Duration::ZERO;
+    pub fn alert(&mut self, now: Duration) {
+        self.alert_until = now + ALERT;
     }
 
     /// The ring is empty at `now`. Returns how long to leave it alone.
@@ -42,7 +50,12 @@ impl Pace {
         if owed <= NAP * (BURST - 1) {
             return Duration::ZERO;
         }
-        NAP.min(took.min(NAP) * GATHERED / events)
+        let longest = if now < self.alert_until {
+            ALERT_NAP
+        } else {
+            NAP
+        };
+        longest.min(took.min(NAP) * GATHERED / events)
     }
 }
 
@@ -77,15 +90,18 @@ mod tests {
     }
 
     #[test]
-    fn after_an_alert_events_are_read_at_once_again() {
+    fn naps_are_short_for_a_while_after_an_alert() {
         let mut pace = Pace::default();
-        let next = |pace: &mut Pace, at: u32| {
-            pace.count();
-            pace.emptied(Duration::from_micros(100) * at)
+        pace.alert(Duration::ZERO);
+        let mut longest = |milliseconds: std::ops::Range<u64>| {
+            let nap = |at| {
+                pace.count();
+                pace.emptied(Duration::from_millis(at))
+            };
+            milliseconds.map(nap).max()
         };
-        assert!((1..=BURST + 1).any(|at| !next(&mut pace, at).is_zero()));
-        pace.alert();
-        assert!((100..100 + BURST / 2).all(|at| next(&mut pace, at).is_zero()));
+        assert_eq!(longest(1..250), Some(ALERT_NAP));
+        assert_eq!(longest(250..260), Some(NAP));
     }
 
     #[test]

@@ -43,6 +43,8 @@ pub struct Stream {
     held: VecDeque<Notice>,
     /// Whether the last `take` stopped at the end of its batch.
     behind: bool,
+    /// Of the last event that was taken.
+    latest: Time,
     /// Until when the ring is left alone.
     nap: Option<Instant>,
     state: State,
@@ -96,6 +98,7 @@ impl Stream {
             notices,
             held: VecDeque::new(),
             behind: false,
+            latest: Time::default(),
             nap: None,
             state,
         })
@@ -147,6 +150,7 @@ impl Stream {
                 break;
             };
             self.state.pace.count();
+            self.latest = clock::at(head.time);
             while let Some(notice) = self
                 .held
                 .pop_front_if(|notice| notice.precedes(clock::at(head.time)))
@@ -163,10 +167,13 @@ impl Stream {
         self.state.shared.set(shared::STOPPED, 1);
     }
 
-    /// Unknown while events wait in the ring, since any of them may be a return. So `take` must have
-    /// been called just before.
-    pub fn calls_in_flight(&mut self) -> Option<&mut Calls> {
-        (!self.behind).then_some(&mut self.state.calls)
+    pub fn calls(&mut self) -> &mut Calls {
+        &mut self.state.calls
+    }
+
+    /// Whether the last `take` emptied the ring, or came to an event that is later than `time`.
+    pub fn has_passed(&self, time: Time) -> bool {
+        !self.behind || self.latest > time
     }
 
     pub fn is_behind(&self) -> bool {
@@ -189,14 +196,14 @@ fn read<T: Pod>(bytes: &[u8]) -> Option<T> {
 
 impl State {
     fn on_notice(&mut self, notice: Notice, out: &mut Vec<Record>) {
-        self.pace.alert();
+        self.pace.alert(Duration::from_nanos(clock::monotonic()));
         match notice {
             Notice::Functions(functions) => self.calls.add_functions(functions),
             Notice::Sysfs(_, pid, sysfs) => self.ports.set_view(pid, sysfs),
             Notice::Device(_, pid, device) => out.extend(self.ports.read(pid, &device, None)),
             Notice::Adopted(_, pid) => self.surroundings.adopt(pid, &mut self.ports, out),
             Notice::Modules(_, pid, modules) => self.stacks.set_modules(pid, modules),
-            Notice::Paused(_) => {}
+            Notice::Urgent(_) => {}
             Notice::JobGone => self.job_gone = true,
             Notice::Record(_, record) => {
                 if let Record::Process(Process { pid, .. }) | Record::Exit(Exit { pid, .. }) =

@@ -39,7 +39,7 @@ pub struct Options {
     /// The benchmark to run; without one, all
     #[arg(value_parser = PossibleValuesParser::new(ALL.iter().map(|(name, _)| name)))]
     name: Option<String>,
-    /// How many runs to measure, after one that warms the caches
+    /// How many runs to measure
     #[arg(long, default_value_t = 11, value_parser = clap::value_parser!(u16).range(1..))]
     runs: u16,
     /// How long `soak` lasts

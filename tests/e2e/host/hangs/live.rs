@@ -8,8 +8,10 @@ use support::{Process, Report, Scratch, Test, ibtrace, wait_until};
 
 use super::hanger::{self, ODD, POLLING, STALL, Variables, expect};
 use crate::host::{
+    PROBES,
     job::{self, TRACE},
     nccl_api::trainer::TRACED_NEEDS,
+    steps::watch,
 };
 
 const SO_FAR: &str = "so far, straggler-rank";
@@ -20,6 +22,7 @@ pub fn tests() -> Vec<Test> {
         Test::new("a_stall_outlasts_its_tracer", TRACED_NEEDS, tracer_killed),
         Test::new("a_watchdog_ends_the_job", TRACED_NEEDS, watchdog),
         Test::new("an_attach_to_a_hung_job", TRACED_NEEDS, late_attach),
+        Test::new("a_stall_beside_a_busy_thread", PROBES, beside_a_busy_thread),
         Test::new("a_stall_of_no_time_is_refused", &[], |scratch| {
             let run = scratch.run("live", ibtrace().args(["--stall", "0", "-p", "1"]))?;
             ensure!(run.expect_code(2)?.stderr.contains("above 0"));
@@ -82,6 +85,18 @@ fn tracer_killed(scratch: &Scratch) -> Result<()> {
     tracer.wait()?;
     ensure!(stalled_calls(scratch)?.contains(&"cuEventQuery".into()));
     expected.check(&Report::of(scratch, &trace)?)
+}
+
+fn beside_a_busy_thread(scratch: &Scratch) -> Result<()> {
+    job::build(scratch)?;
+    job::link(scratch, "busy.c", "busy", &["-pthread"])?;
+    let mut job = job::start(scratch, "job", &mut job::command("./busy"))?;
+    let _tracer = watch(
+        scratch,
+        &["--quiet", "--stall=1s", "-p", &job.pid().to_string()],
+    )?;
+    job.send("\n")?;
+    wait_for_status(scratch, "in cuStreamSynchronize")
 }
 
 /// The abort makes the events finish, and the ranks that waited are the first to die.

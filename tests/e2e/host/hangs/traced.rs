@@ -22,7 +22,7 @@ const HANGS: [(&str, &str, Variables, Expected); 18] = [
     ("straggler", "straggler", &[], expect("straggler-rank", &[ODD], BEHIND)),
     ("straggler_polled", "straggler", POLLING, expect("straggler-rank", &[ODD], BEHIND)),
     ("straggler_on_host", "straggler", ON_HOST, expect("straggler-rank", &[ODD], BEHIND)),
-    ("chain", "chain", &[], expect("straggler-rank", &[ODD], &["and rank 3 on node0 waits", "and rank 1 on node0 waits"])),
+    ("chain", "chain", &[], expect("straggler-rank", &[ODD], &["and rank 1 on node0 waits", "for rank 3"])),
     ("count", "count", &[], expect("collective-mismatch", &[ODD], &["in the count of all-reduce 6"])),
     ("datatype", "datatype", CHECKING, expect("collective-mismatch", &[ODD], &["in the datatype of all-reduce 6"])),
     ("call", "call", ON_HOST, expect("collective-mismatch", &[ODD], &["calls ncclBroadcast where 3 ranks made all-reduce 6"])),

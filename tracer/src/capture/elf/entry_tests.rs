@@ -1,9 +1,25 @@
 //! Checks the choice of entry sites: on openings written for it, and against binutils on every traced
 //! function of the real libraries.
 
-use std::{collections::BTreeMap, fs, process::Command};
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    iter,
+    path::Path,
+    process::Command,
+};
 
-use super::tests::{real_libraries, run, scanned};
+use object::ReadCache;
+
+use super::{
+    Function,
+    code::Code,
+    function_at,
+    tests::{real_libraries, run, scanned},
+};
+use crate::catalog::{self, tests::lab};
+
+const SYSTEM: &str = "/usr/lib/x86_64-linux-gnu";
 
 /// How far from the symbol the probe goes, and whether it is single-stepped there.
 fn site_in(body: &str) -> (u64, bool) {
@@ -58,6 +74,8 @@ fn otherwise_it_stays_at_the_symbol() {
         "xor %eax, %eax; 1: cmp %edi, %eax; je 2f; inc %eax; jmp 1b; 2: ret",
         "endbr64; 7: push %rbx; pop %rbx; jne cold; ret",
         "endbr64; push %rbx; pop %rbx; jmp *%rax",
+        "endbr64; push %rbx; pop %rbx; notrack jmp *%rax",
+        "endbr64; push %rbx; pop %rbx; ret; .byte 6",
         // The kernel would step these too.
         "endbr64; push $1; pop %rax; ret",
         "endbr64; jrcxz 1f; 1: ret",
@@ -69,6 +87,16 @@ fn otherwise_it_stays_at_the_symbol() {
     }
 }
 
+/// Any function of a provider could be reached through a context's pointers.
+fn all_functions(path: &Path) -> Vec<Function> {
+    let file = File::open(path).unwrap();
+    let code = Code::of(&file, &ReadCache::new(&file)).unwrap();
+    let starts = iter::successors(code.next_function(0), |start| code.next_function(*start));
+    starts
+        .filter_map(|start| function_at(&file, code.offset(start)?, &catalog::entries()[0]))
+        .collect()
+}
+
 /// In these files an address of code equals its offset.
 #[test]
 #[ignore = "needs the lab's libraries and binutils"]
@@ -76,8 +104,25 @@ fn each_real_site_sees_its_call_once_and_unchanged() {
     let is_emulated = |text: &str| {
         text.starts_with("push   %") || (text.starts_with('j') && !text.starts_with("jmp"))
     };
-    for library in real_libraries() {
-        let functions = scanned(&library).functions;
+    let others = [
+        lab("nccl/2.11.4/libcudart.so.11.0"),
+        format!("{SYSTEM}/libmlx5.so.1").into(),
+    ];
+    let named = real_libraries()
+        .into_iter()
+        .chain(others)
+        .map(|file| (scanned(&file).functions, file));
+    let providers = ["mlx5", "efa", "irdma", "rxe"].map(|name| {
+        let files = fs::read_dir(format!("{SYSTEM}/libibverbs"))
+            .unwrap()
+            .map(|file| file.unwrap().path());
+        let file = files
+            .filter(|file| file.to_string_lossy().contains(&format!("/lib{name}-")))
+            .last()
+            .unwrap();
+        (all_functions(&file), file)
+    });
+    for (functions, library) in named.chain(providers) {
         let ends = functions.iter().flat_map(|it| {
             it.exits
                 .returns
@@ -123,9 +168,11 @@ fn each_real_site_sees_its_call_once_and_unchanged() {
             for text in code.range(start..site).map(|(_, text)| *text) {
                 let text = text.split('#').next().unwrap().trim();
                 let is = |starts: &[&str]| starts.iter().any(|start| text.starts_with(start));
-                let to_scratch = ["ax", "%al", "%r10", "%r10d", "%r11", "%r11d"]
-                    .iter()
-                    .any(|end| text.ends_with(end));
+                let to_scratch = [
+                    "ax", "%al", "%r10", "%r10d", "%r11", "%r11d", "%r10b", "%r11b",
+                ]
+                .iter()
+                .any(|end| text.ends_with(end));
                 assert!(
                     is(&["cmp", "test", "endbr64", "nop"]) || to_scratch,
                     "{text} in {name}"

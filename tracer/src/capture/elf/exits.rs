@@ -24,7 +24,7 @@ pub struct Exits {
     pub jumps: BTreeSet<u64>,
     /// Where its direct jumps lead.
     pub targets: BTreeSet<u64>,
-    /// Whether the search ended before it had seen all the code that those reach.
+    /// Whether there may be code that the search did not see.
     is_cut_short: bool,
 }
 
@@ -64,7 +64,10 @@ pub fn find(code: &Code, address: u64, size: u64) -> Exits {
         };
         search.run(start);
     }
-    search.exits.is_cut_short = !search.pending.is_empty();
+    let decoded = body
+        .last()
+        .map_or(0, |step| step.next.wrapping_sub(address));
+    search.exits.is_cut_short |= decoded < size || !search.pending.is_empty();
     search.exits
 }
 
@@ -84,7 +87,8 @@ impl Search<'_> {
                 self.exits.jumps.extend(here)
             }
             Flow::Jump(target) | Flow::Branch(target) => self.pending.push(target),
-            Flow::Next | Flow::Call | Flow::Stop => {}
+            Flow::Stop => self.exits.is_cut_short = true,
+            Flow::Next | Flow::Call => {}
         }
         matches!(step.flow, Flow::Next | Flow::Branch(_) | Flow::Call)
     }

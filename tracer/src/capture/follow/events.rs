@@ -30,6 +30,7 @@ impl Follower {
             }
             kind::EXIT => self.exited(pid, time, Status::from_wait(event.value as u32)),
             kind::PAUSE => self.paused(event.head),
+            kind::URGENT => self.surveyor.reporter.tell(Notice::Urgent(time)),
             kind::HOT | kind::SPENT => {
                 self.remove_probe(pid, event.value as u32, event.head.kind == kind::SPENT)
             }
@@ -65,7 +66,7 @@ impl Follower {
         let _ = self.waiting.remove(&ticket);
         self.surveyor
             .reporter
-            .tell(Notice::Paused(clock::at(head.time)));
+            .tell(Notice::Urgent(clock::at(head.time)));
     }
 
     fn changed(&mut self, member: &mut Member, event: &Life, time: Time) {

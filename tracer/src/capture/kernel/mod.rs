@@ -67,17 +67,18 @@ pub struct ReadSide {
 }
 
 pub fn load() -> Result<(LinkSide, ReadSide)> {
-    // Each of the two parses all of the kernel's BTF, which is most of the start-up time.
-    let reading = std::thread::Builder::new().spawn(offsets::read)?;
+    let layouts = offsets::read()?;
     let mut loader = EbpfLoader::new();
-    let layouts = reading
-        .join()
-        .map_err(|_| anyhow!("cannot parse this kernel's BTF"))??;
     let offsets = Wire(layouts.offsets);
     // The probes take their offsets from `OFFSETS`, and have nothing for aya to relocate.
     loader.btf(None);
-    // The parse took tens of megabytes, which the allocator would keep for as long as ibtrace idles.
+    // aya has parsed the kernel's BTF into tens of megabytes, which the allocator would keep for as long as ibtrace idles.
     mimalloc::collect(true);
+    // Each processor sets 128 entries of such a map aside, and then evicts others' live ones.
+    let processors = aya::util::nr_cpus().map_or(256, |count| count as u32);
+    for name in ["FRAMES", "HANDSHAKES"] {
+        loader.map_max_entries(name, 16_384 + 128 * processors);
+    }
     let mut ebpf = loader
         .override_global("OFFSETS", &offsets, true)
         .load(OBJECT)

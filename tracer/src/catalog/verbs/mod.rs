@@ -72,9 +72,9 @@ pub static CALLS: &[Signature] = &[
     call("ibv_query_ece", Errno, &[QP, output("ece", Type::Struct(&ECE))]).on(OF_QP).answers(EOPNOTSUPP),
     call("ibv_set_ece", Errno, &[QP, input("ece", Type::Struct(&ECE))]).on(OF_QP).answers(EOPNOTSUPP),
 
-    call("ibv_get_async_event", MinusOne, &[CONTEXT, output("event", Type::Struct(&ASYNC_EVENT))]).on(OF_CONTEXT).may_unwind().answers(libc::EAGAIN),
+    call("ibv_get_async_event", MinusOne, &[CONTEXT, output("event", Type::Struct(&ASYNC_EVENT))]).on(OF_CONTEXT).may_unwind().answers(libc::EAGAIN).with(extra::NEWS),
     // A thread that was already waiting when tracing began shows its event only here.
-    call("ibv_ack_async_event", Void, &[input("event", Type::Struct(&ASYNC_EVENT))]),
+    call("ibv_ack_async_event", Void, &[input("event", Type::Struct(&ASYNC_EVENT))]).with(extra::NEWS),
 
     call("ibv_query_port", Errno, &[CONTEXT, PORT, output("port_attr", Type::Struct(&PORT_ATTR))]).on(OF_CONTEXT).through("query_port", -320),
     call("ibv_query_device_ex", Errno, &[CONTEXT, ptr("input"), output("attr", Type::Struct(&DEVICE_ATTR_EX))]).on(OF_CONTEXT).through("query_device_ex", -104),

@@ -291,8 +291,9 @@ async fn follow(
             outcome = &mut *awaited => return Ok(outcome.ok().flatten()),
             () = &mut deadline => return Err(Ending::Duration),
             () = &mut tick => {
-                stalls.tick(capture, sinks);
-                sinks.tick(capture.oldest_in_flight());
+                let now = capture.catch_up(|records| sinks.take(records));
+                stalls.tick(capture, sinks, now);
+                sinks.tick(capture.oldest_in_flight(now));
                 tick.as_mut().reset(stalls.due);
             }
             records = capture.next() => sinks.take(records),

@@ -41,9 +41,10 @@ impl Stalls {
         }
     }
 
-    pub fn tick(&mut self, capture: &mut Capture, sinks: &mut Sinks) {
-        self.pass_on(capture.stalled(self.limit), sinks);
-        let polls = sinks.analysis().overdue_polls(clock::now());
+    /// The sinks have had the records of all that happened until `now`.
+    pub fn tick(&mut self, capture: &mut Capture, sinks: &mut Sinks, now: Time) {
+        self.pass_on(capture.stalled(now, self.limit), sinks);
+        let polls = sinks.analysis().overdue_polls(now);
         self.pass_on(polls.into_iter().map(Record::from).collect(), sinks);
 
         match self.reading.as_ref().map(mpsc::Receiver::try_recv) {

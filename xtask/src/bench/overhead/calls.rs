@@ -1,6 +1,7 @@
 //! The CPU time that tracing adds to one call, beside empty probes and bpftrace.
 
 use std::path::{Path, PathBuf};
+use std::slice;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -18,6 +19,7 @@ const BURST: u64 = 15_000;
 const BURSTS: u64 = 3;
 /// These use up the stacks and pauses that a thread's first failures get.
 const WARM_UP: u64 = 100;
+const CALLS: u64 = WARM_UP + BURST * BURSTS;
 
 const CUDA: &str = LIBRARIES[0];
 const NCCL: &str = LIBRARIES[1];
@@ -51,12 +53,13 @@ const fn case(
 }
 
 #[rustfmt::skip]
-const CASES: [Case; 8] = [
+const CASES: [Case; 9] = [
     case("cuEventQuery", CUDA, "registers, folded", &["arg0"]),
     case("cuEventRecord", CUDA, "registers", &["arg0", "arg1"]),
     Case { output: Some("arg0"), ..case("cuMemGetAllocationGranularity", CUDA, "struct", &["*(uint64 *)arg1", "*(uint64 *)(arg1 + 8)", "arg2"]) },
     Case { output: Some("arg0"), ..case("ncclGetVersion", NCCL, "output", &[]) },
     Case { may_unwind: true, ..case("ncclAllReduce", NCCL, "registers, fails", &["arg0", "arg1", "arg2", "arg3", "arg4", "arg5", "*(uint64 *)(reg(\"sp\") + 8)"]) },
+    Case { may_unwind: true, ..case("ncclGroupStart", NCCL, "registers", &[]) },
     case("ibv_fork_init", VERBS, "registers", &[]),
     case("ibv_create_srq", VERBS, "struct", &["arg0", "*(uint64 *)arg1", "*(uint64 *)(arg1 + 8)", "*(uint32 *)(arg1 + 16)"]),
     case("ibv_modify_qp", VERBS, "struct", &["arg0", "arg2", "*(uint32 *)arg1", "*(uint32 *)(arg1 + 24)", "*(uint64 *)(arg1 + 126)", "*(uint64 *)(arg0 + 52)"]),
@@ -149,12 +152,12 @@ pub fn run(options: &Options) -> Result<()> {
 
 impl Bench<'_> {
     fn once(&mut self) -> Result<Vec<Costs>> {
-        let calls = WARM_UP + BURST * BURSTS;
-        let jobs = std::slice::from_ref(&self.job);
-        let tracer = Tracer::ibtrace(self.ibtrace, jobs, &["--budget=off"], self.scratch)?;
-        let ibtrace = self.measure_all(&tracer)?;
-        tracer.stop_having_seen(calls * CASES.len() as u64)?;
+        let peer = self.under_bpftrace()?;
+        let beside = |(at, bpftrace)| self.under_ibtrace(at, bpftrace);
+        peer.into_iter().enumerate().map(beside).collect()
+    }
 
+    fn under_bpftrace(&mut self) -> Result<Vec<Option<Cost>>> {
         let probes = CASES
             .iter()
             .zip(&self.places)
@@ -165,51 +168,64 @@ impl Bench<'_> {
                 output: case.output,
             });
         let tracer = bpftrace::start(self.job.pid(), &Vec::from_iter(probes), self.scratch)?;
-        let bpftrace = self.measure_all(&tracer)?;
+        let costs = CASES
+            .iter()
+            .map(|case| measure(&mut self.job, case, Some(&tracer)));
+        let costs: Vec<_> = costs.collect::<Result<_>>()?;
         let printed = tracer.stop()?;
-
-        let mut all = Vec::new();
-        for (at, case) in CASES.iter().enumerate() {
-            let start = format!("{at}:");
+        let checked = |(at, cost)| {
+            let (start, case): (_, &Case) = (format!("{at}:"), &CASES[at]);
             let lines = printed
                 .lines()
                 .filter(|line| line.starts_with(&start))
                 .count() as u64;
             ensure!(
-                [0, calls].contains(&lines),
-                "the run does not count, as bpftrace printed {lines} of {calls} calls"
+                lines == CALLS || (lines == 0 && case.library == VERBS),
+                "the run does not count, as bpftrace printed {lines} of {CALLS} calls of {}",
+                case.function
             );
-            let (pid, (library, sites)) = (self.job.pid(), &self.places[at]);
-            let job = &mut self.job;
-            let mut under = |probes: &[(&[u64], bool)]| {
-                let link = |(offsets, on_return): &(&[u64], bool)| {
-                    floor::probe(pid, library, offsets, *on_return)
-                };
-                let _links: Vec<_> = probes.iter().map(link).collect::<Result<_>>()?;
-                measure(job, case, None)
-            };
-            let (bare, floor) = (under(&[])?, under(&[(&[sites.best], true)])?);
-            let safe_floor = match (case.may_unwind, sites.is_best_behind_load) {
-                (true, _) => under(&[(&[sites.best], false), (&sites.returns, false)])?,
-                (false, true) => under(&[(&[sites.symbol], true)])?,
-                (false, false) => floor,
-            };
-            all.push(Costs {
-                bare,
-                floor,
-                safe_floor,
-                ibtrace: ibtrace[at],
-                bpftrace: (lines > 0).then_some(bpftrace[at]),
-            });
-        }
-        Ok(all)
+            Ok((lines > 0).then_some(cost))
+        };
+        costs.into_iter().enumerate().map(checked).collect()
     }
 
-    fn measure_all(&mut self, tracer: &Tracer) -> Result<Vec<Cost>> {
-        CASES
-            .iter()
-            .map(|case| measure(&mut self.job, case, Some(tracer)))
-            .collect()
+    /// The floor is taken just before and just after, so that a drift in the machine's speed cancels.
+    fn under_ibtrace(&mut self, at: usize, bpftrace: Option<Cost>) -> Result<Costs> {
+        let (case, (library, sites), job) = (&CASES[at], &self.places[at], &mut self.job);
+        let under = |job: &mut Job, probes: &[(&[u64], bool)]| {
+            let link = |(offsets, on_return): &(&[u64], bool)| {
+                floor::probe(job.pid(), library, offsets, *on_return)
+            };
+            let _links: Vec<_> = probes.iter().map(link).collect::<Result<_>>()?;
+            measure(job, case, None)
+        };
+        let bare = under(job, &[])?;
+        let before = under(job, &[(&[sites.best], true)])?;
+        let tracer = Tracer::ibtrace(
+            self.ibtrace,
+            slice::from_ref(job),
+            &["--budget=off"],
+            self.scratch,
+        )?;
+        let ibtrace = measure(job, case, Some(&tracer))?;
+        tracer.stop_having_seen(CALLS)?;
+        let after = under(job, &[(&[sites.best], true)])?;
+        let floor = Cost {
+            job: before.job.midpoint(after.job),
+            ..after
+        };
+        let safe_floor = match (case.may_unwind, sites.is_best_behind_load) {
+            (true, _) => under(job, &[(&[sites.best], false), (&sites.returns, false)])?,
+            (false, true) => under(job, &[(&[sites.symbol], true)])?,
+            (false, false) => floor,
+        };
+        Ok(Costs {
+            bare,
+            floor,
+            safe_floor,
+            ibtrace,
+            bpftrace,
+        })
     }
 }
 

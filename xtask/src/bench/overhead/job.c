@@ -29,6 +29,7 @@ int cuMemGetAllocationGranularity(size_t *granularity, const void *properties, i
 int cuLaunchKernel(void *f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                    unsigned shared, void *stream, void **parameters, void **extra);
 int ncclGetVersion(int *version);
+int ncclGroupStart(void);
 int ncclAllReduce(const void *send, void *receive, size_t count, int type, int op, void *comm, void *stream);
 int ncclCommGetAsyncError(void *comm, int *error);
 
@@ -198,6 +199,7 @@ int main(void) {
         ON("cuEventRecord", cuEventRecord(event(count), STREAM))
         ON("cuMemGetAllocationGranularity", cuMemGetAllocationGranularity(&size, properties, 0))
         ON("ncclGetVersion", ncclGetVersion(&version))
+        ON("ncclGroupStart", ncclGroupStart())
         ON("ncclAllReduce", ncclAllReduce(&size, &size, 1, 7, 0, NULL, STREAM))
         ON("ibv_fork_init", ibv_fork_init())
         ON("ibv_modify_qp", ibv_modify_qp(&qp, &attributes, mask))

@@ -46,9 +46,10 @@ pub fn run(options: &Options) -> Result<()> {
             }
         }
         println!(
-            "minute {minute}: {calls} calls; {:.1} MiB resident, {:.1} of it the heap and stacks; {} descriptors; {:.2} s of CPU",
+            "minute {minute}: {calls} calls; {:.1} MiB resident, {:.1} of it the heap and stacks; {:.1} MiB in the kernel; {} descriptors; {:.2} s of CPU",
             tracer.mebibytes("VmRSS")?,
             tracer.mebibytes("RssAnon")?,
+            tracer.kernel_mebibytes()?,
             tracer.descriptors()?,
             (tracer.cpu() - before).as_secs_f64(),
         );

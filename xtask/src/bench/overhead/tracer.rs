@@ -1,5 +1,6 @@
 //! A running tracer, ibtrace or its peer, and what it uses.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -92,6 +93,17 @@ impl Tracer {
     pub fn mebibytes(&self, name: &str) -> Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.process.0.id()))?;
         Ok(field(&status, name).with_context(|| format!("no {name}"))? / 1024.0)
+    }
+
+    /// What the kernel holds for its BPF maps and programs. The rings count as resident too.
+    pub fn kernel_mebibytes(&self) -> Result<f64> {
+        let mut objects = BTreeMap::new();
+        for file in fs::read_dir(format!("/proc/{}/fdinfo", self.process.0.id()))? {
+            let info = fs::read_to_string(file?.path()).unwrap_or_default();
+            let id = ["map_id", "prog_id"].map(|name| field(&info, name).map(|id| id as u64));
+            objects.extend(field(&info, "memlock").map(|bytes| (id, bytes)));
+        }
+        Ok(objects.values().sum::<f64>() / f64::from(1 << 20))
     }
 
     pub fn descriptors(&self) -> Result<usize> {

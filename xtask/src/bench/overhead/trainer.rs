@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::job::{self, CALLS_A_STEP, Job, Nccl, STEPS_A_SECOND};
 use super::tracer::Tracer;
@@ -39,6 +39,11 @@ pub fn run(options: &Options) -> Result<()> {
         let own = tracer.settled_cpu() - before;
         tracer.stop_having_seen(steps * CALLS_A_STEP)?;
         bare += jobs[0].run("train", steps / 2)?;
+        let share = bare.as_secs_f64() / SECONDS as f64;
+        ensure!(
+            (0.8..1.2).contains(&share),
+            "the run does not count, as {SECONDS} s of steps took {bare:?}; use a quiet machine"
+        );
         runs.push([
             100.0 * (traced.div_duration_f64(bare) - 1.0),
             100.0 * own.div_duration_f64(bare),
