@@ -17,7 +17,7 @@ pub use super::{elf::fuzz::ELF, standstill::python::fuzz::PYTHON};
 use crate::{
     catalog::{self, decode::Capture},
     fuzz::check_records,
-    trace::{Record, reader},
+    trace::{Record, Time, reader},
 };
 
 /// From events to records, and on to the report.
@@ -119,7 +119,10 @@ fn check(input: &[u8]) -> bool {
         }
     }
     calls.flush(None, &mut out);
-    assert!(calls.oldest().is_none(), "a call is still held");
+    assert!(
+        calls.oldest(Time::default()).is_none(),
+        "a call is still held"
+    );
 
     let mut made = 0;
     for record in out.iter().filter(|it| matches!(it, Record::Call(_))) {

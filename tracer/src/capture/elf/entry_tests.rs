@@ -9,12 +9,11 @@ use std::{
     process::Command,
 };
 
-use object::ReadCache;
-
 use super::{
     Function,
     code::Code,
     function_at,
+    parts::Parts,
     tests::{real_libraries, run, scanned},
 };
 use crate::catalog::{self, tests::lab};
@@ -90,7 +89,7 @@ fn otherwise_it_stays_at_the_symbol() {
 /// Any function of a provider could be reached through a context's pointers.
 fn all_functions(path: &Path) -> Vec<Function> {
     let file = File::open(path).unwrap();
-    let code = Code::of(&file, &ReadCache::new(&file)).unwrap();
+    let code = Code::of(&file, &Parts::of(&file)).unwrap();
     let starts = iter::successors(code.next_function(0), |start| code.next_function(*start));
     starts
         .filter_map(|start| function_at(&file, code.offset(start)?, &catalog::entries()[0]))

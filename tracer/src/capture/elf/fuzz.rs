@@ -105,6 +105,16 @@ fn check(input: &[u8]) -> bool {
             "a probe is on another instruction than it is meant for"
         );
     }
+    for function in functions.iter().filter(|it| !it.site.is_stepped) {
+        let site = input
+            .get(function.site_offset() as usize..)
+            .unwrap_or_default();
+        let is_emulated = matches!(site, [0x50..=0x57 | 0x70..=0x7f, ..] | [0x41, 0x50..=0x57, ..] | [0x0f, 0x80..=0x8f, ..]);
+        assert!(
+            is_emulated,
+            "an entry's probe has moved to an instruction that is stepped"
+        );
+    }
     let is_apart = functions.is_sorted_by(|a, b| a.offset < b.offset);
     assert!(is_apart, "two functions have one place");
     if let Some(function) = functions.last() {

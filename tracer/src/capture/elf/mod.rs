@@ -4,7 +4,8 @@
 mod aarch64;
 mod code;
 mod entry;
-#[cfg(all(test, target_arch = "x86_64"))]
+#[cfg(test)]
+#[cfg(target_arch = "x86_64")]
 mod entry_tests;
 mod exits;
 #[cfg(any(test, feature = "fuzz"))]

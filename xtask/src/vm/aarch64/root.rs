@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use crate::apt::Apart;
 use crate::command::Run;
 use crate::lab::downloads::NCCL_2_20_5;
 use crate::vm::{Kernel, kernel};
@@ -14,34 +15,14 @@ use crate::{apt, cache, paths, progress};
 const PACKAGES: &str = "base-files bash binutils busybox-static coreutils dash grep \
     ibverbs-providers iproute2 libstdc++6 util-linux";
 
-fn apt(program: &str) -> Result<Command> {
-    let state = paths::cache("aarch64/apt")?;
-    paths::create(&state.join("lists/partial"))?;
-    let mut apt = Command::new(program);
-    for option in [
-        "APT::Architecture=arm64".into(),
-        "APT::Architectures=arm64".into(),
-        "Dir::State::status=/dev/null".into(),
-        format!("Dir::State={}", state.display()),
-        format!("Dir::Cache={}", state.display()),
-    ] {
-        apt.arg("--option").arg(option);
-    }
-    apt.env("LC_ALL", "C");
-    Ok(apt)
-}
-
-fn unpack(scratch: &Path, choose: impl Fn() -> Result<Vec<String>>) -> Result<PathBuf> {
-    // A source that has nothing for arm64 fails the update.
-    if let Err(error) = apt("apt-get")?.arg("update").read() {
-        eprintln!("xtask: {error:#}");
-    }
-    apt("apt-get")?
-        .arg("download")
-        .args(choose()?)
-        .current_dir(scratch)
-        .read()?;
-    apt::extract(scratch)
+fn arm64() -> Result<Apart> {
+    Ok(Apart {
+        state: paths::cache("aarch64/apt")?,
+        options: vec![
+            "APT::Architecture=arm64".into(),
+            "APT::Architectures=arm64".into(),
+        ],
+    })
 }
 
 /// Makes `to` a copy of `from` whose files are links, and so must not be written.
@@ -57,7 +38,9 @@ pub fn copy(to: &Path) -> Result<()> {
     let root = paths::cache("aarch64")?.join("root");
     cache::once(&root, |scratch| {
         progress::during("downloading Debian's arm64 programs", || {
-            let root = unpack(scratch, || apt::with_needs(apt("apt-get")?, PACKAGES))?;
+            let root = arm64()?.unpack(scratch, || {
+                apt::with_needs(arm64()?.command("apt-get")?, PACKAGES)
+            })?;
             paths::create(&root.join("usr/lib/modules"))?;
             NCCL_2_20_5.fetch_for(&root.join("lab"), Some("manylinux2014_aarch64"))?;
             Ok(root)
@@ -75,12 +58,13 @@ pub fn kernel(kernel: Kernel) -> Result<PathBuf> {
     };
     let folder = paths::cache("aarch64")?.join(format!("{}-{flavour}", kernel.name()));
     let choose = || {
-        let depends = |name: &str| apt::first_dependency_by(apt("apt-cache").ok()?, name);
+        let depends =
+            |name: &str| apt::first_dependency_by(arm64().ok()?.command("apt-cache").ok()?, name);
         Ok(vec![kernel.package(flavour, depends)?])
     };
     cache::once(&folder, |scratch| {
         progress::during("downloading Debian's arm64 kernel", || {
-            let package = unpack(scratch, choose)?;
+            let package = arm64()?.unpack(scratch, choose)?;
             let image = |image: &Path, to: &Path| Ok(fs::rename(image, to)?);
             kernel::arrange(&package, &scratch.join("kernel"), image)
         })
