@@ -15,6 +15,8 @@ const MILLION: u64 = 1_000_000;
 /// How many sheddable calls beyond the budget it takes to shed a probe. A prime, so that a loop of
 /// a few calls does not always end on the same one.
 const SAMPLE: u32 = 61;
+/// Shedding a probe frees one part in so many of the allowance.
+const RELIEF: u64 = 16;
 /// The tracer needs a moment to remove a probe; it is not told again meanwhile.
 const REMIND_NS: u64 = 1_000_000_000;
 
@@ -33,6 +35,13 @@ pub fn charge(spec: &Spec, event: &Call, thread: &mut ThreadState) -> bool {
     let earned = now.wrapping_sub(thread.charged_at).min(BUDGET_WINDOW_NS) * budget / MILLION;
     let cost = maps::load(shared::CALL_COST) + event.cookie.steps() * maps::load(shared::STEP_COST);
     let debt = thread.debt.saturating_sub(earned) + cost;
+    let known = thread.reported == function && now.wrapping_sub(thread.reported_at) < REMIND_NS;
+    // This probe is on its way out. Its last calls must not leave the next, blameless one over the budget.
+    let debt = if known {
+        debt.min(allowance - allowance / RELIEF)
+    } else {
+        debt
+    };
     (thread.debt, thread.charged_at) = (debt.min(allowance), now);
     if debt <= allowance / 2 {
         thread.excess = 0;
@@ -43,14 +52,11 @@ pub fn charge(spec: &Spec, event: &Call, thread: &mut ThreadState) -> bool {
 
     // Of the calls beyond the budget one is picked, so a function's chance goes by its share of them.
     thread.excess += 1;
-    let known = thread.reported == function && now.wrapping_sub(thread.reported_at) < REMIND_NS;
     if thread.excess < SAMPLE {
         return false;
     }
     thread.excess = 0;
-    if known {
-        return false;
-    }
+    thread.debt = allowance - allowance / RELIEF;
     (thread.reported, thread.reported_at) = (function, now);
     life::announce(
         Head {

@@ -16,7 +16,7 @@ use ibtrace_ebpf::event::Stack;
 use super::{
     Module,
     elf::{
-        symbols::Symbols,
+        namer::Namer,
         unwind_tables::{self, UnwindTables},
     },
 };
@@ -41,7 +41,7 @@ struct Place {
 /// What a file says of its code. It is read when a stack first needs it, and serves all processes.
 struct Tables {
     file: Weak<File>,
-    symbols: Symbols,
+    namer: Option<Namer>,
     rules: Option<UnwindTables>,
 }
 
@@ -119,7 +119,7 @@ impl Stacks {
             }
             let within = place.bias.map(|bias| call.wrapping_sub(bias));
             frames.push(Frame {
-                function: within.and_then(|within| tables.symbols.function(&place.file, within)),
+                function: within.and_then(|within| tables.namer.as_ref()?.function(within)),
                 file: place.mapping.path.clone(),
                 offset: format!("{:#x}", offset.wrapping_add(1)),
             });
@@ -144,7 +144,7 @@ impl Tables {
         let at = found.unwrap_or_else(|| {
             known.push(Self {
                 file: Arc::downgrade(file),
-                symbols: Symbols::read(file).unwrap_or_default(),
+                namer: Namer::new(file),
                 rules: unwind_tables::read(file),
             });
             known.len() - 1

@@ -12,6 +12,7 @@ mod exits;
 pub mod fuzz;
 pub mod image;
 mod machine;
+pub mod namer;
 mod parts;
 pub mod symbols;
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::{fmt, fs::File, os::unix::fs::FileExt};
 
 use cpp_demangle::DemangleOptions;
 use object::{
-    Endianness,
+    Endianness, ReadRef,
     elf::{self, Sym64},
     read::elf::{FileHeader, SectionHeader, Sym},
 };
@@ -32,6 +32,8 @@ pub struct Symbols {
     /// By address.
     functions: Vec<Symbol>,
     variables: Vec<Symbol>,
+    /// The place and the size of each.
+    string_tables: Vec<(u64, u64)>,
     lease: Lease,
 }
 
@@ -44,7 +46,9 @@ impl Symbols {
             let table = sections.iter().find(|it| it.sh_type(LITTLE) == kind);
             let table = table.filter(|it| all.lease.extend(it.sh_size(LITTLE)).is_some());
             let Some(table) = table else { continue };
-            let names = sections.section(table.link(LITTLE)).ok()?.sh_offset(LITTLE);
+            let strings = sections.section(table.link(LITTLE)).ok()?;
+            let names = strings.sh_offset(LITTLE);
+            all.string_tables.push((names, strings.sh_size(LITTLE)));
             let symbols: &[Sym64<Endianness>] = table.data_as_array(LITTLE, &parts).ok()?;
             // A symbol without a size may be far from the place, as in a stripped file.
             let is_placed = |it: &&Sym64<_>| !it.is_undefined(LITTLE) && it.st_size(LITTLE) > 0;
@@ -72,8 +76,31 @@ impl Symbols {
         (before.iter().rev().take(MAX_ALIASES))
             .filter(|symbol| symbol.address == start && address - start < symbol.size)
             .filter_map(|symbol| symbol.name(file, MAX_NAME_BYTES))
-            .min_by_key(|name| (name.starts_with('_'), name.len(), name.clone()))
+            .min_by(|a, b| plainness(a).cmp(&plainness(b)))
             .map(|name| readable(&name))
+    }
+
+    /// The address, the size and the plainest name of each function. It reads all names at once.
+    pub fn functions<'a>(&'a self, parts: &'a Parts) -> impl Iterator<Item = (u64, u64, &'a str)> {
+        let read = |(at, size): &(u64, u64)| Some((*at, parts.read_bytes_at(*at, *size).ok()?));
+        let tables: Vec<_> = self.string_tables.iter().filter_map(read).collect();
+        let named = move |symbol: &Symbol| {
+            let rest = tables.iter().find_map(|(at, bytes)| {
+                bytes
+                    .get(symbol.name.checked_sub(*at)? as usize..)
+                    .filter(|rest| !rest.is_empty())
+            })?;
+            let rest = &rest[..rest.len().min(MAX_NAME_BYTES)];
+            let name =
+                str::from_utf8(&rest[..memchr::memchr(0, rest).unwrap_or(rest.len())]).ok()?;
+            Some((symbol.address, symbol.size, name))
+        };
+        self.functions
+            .chunk_by(|a, b| a.address == b.address)
+            .filter_map(move |aliases| {
+                let aliases = aliases.iter().rev().take(MAX_ALIASES).filter_map(&named);
+                aliases.min_by_key(|(.., name)| plainness(name))
+            })
     }
 
     /// The address of the variable `name`, which has at least `size` bytes.
@@ -83,6 +110,11 @@ impl Symbols {
         };
         Some(self.variables.iter().find(is_it)?.address)
     }
+}
+
+/// The least of a function's names by this is the one to show.
+fn plainness(name: &str) -> (bool, usize, &str) {
+    (name.starts_with('_'), name.len(), name)
 }
 
 impl Symbol {
