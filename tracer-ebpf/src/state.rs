@@ -7,6 +7,9 @@ use crate::{event::Head, spec::fold};
 /// Processes that can be followed at one time.
 pub const MAX_PROCESSES: u32 = 16_384;
 
+/// Live threads that can be traced at one time.
+pub const MAX_THREADS: u32 = 16_384;
+
 /// How long the gate waits for a tracer that shows no sign of work.
 pub const GATE_IDLE_NS: u64 = 100_000_000;
 /// How long the gate waits at most.
@@ -95,8 +98,10 @@ pub mod shared {
     pub const STEP_COST: u32 = 14;
     /// When the last `URGENT` event was sent.
     pub const URGED_AT: u32 = 15;
+    /// Set when a call was lost because its thread found no room.
+    pub const CROWDED: u32 = 16;
     /// The first of [`SIGNALS`] words: when another process last sent each signal to the command.
-    pub const SIGNALLED: u32 = 16;
+    pub const SIGNALLED: u32 = 17;
     pub const SIGNALS: u32 = 32;
     pub const WORDS: u32 = SIGNALLED + SIGNALS;
 

@@ -78,6 +78,7 @@ fn add_thread(entry: &Call) -> Option<&'static mut Thread> {
     // SAFETY: `Thread` is plain integers.
     static FRESH: Thread = unsafe { core::mem::zeroed() };
     if THREADS.insert(entry.head.tid, &FRESH, 0).is_err() {
+        maps::store(shared::CROWDED, 1);
         emit::lose(entry);
     }
     thread(entry.head.tid)

@@ -10,7 +10,7 @@ use aya_ebpf::{
 use ibtrace_ebpf::{
     event::{Call, Head},
     spec::{FAMILIES, SPECS, Spec},
-    state::{Fold, FoldKey, Followed, MAX_PROCESSES, Offsets, Ticket, shared},
+    state::{Fold, FoldKey, Followed, MAX_PROCESSES, MAX_THREADS, Offsets, Ticket, shared},
 };
 
 #[unsafe(no_mangle)]
@@ -36,6 +36,7 @@ pub struct Frame {
 }
 
 /// The entry events of calls that have another inside. Calls that never return age out.
+/// The tracer adds room for each processor, as it does to `HANDSHAKES`.
 #[map]
 pub static FRAMES: LruHashMap<Frame, Call> = LruHashMap::with_max_entries(16_384, 0);
 
@@ -83,7 +84,7 @@ pub struct ThreadState {
 
 /// By tid, for as long as the thread lives. Never evicts, since it holds calls in progress.
 #[map]
-pub static THREADS: HashMap<u32, Thread> = HashMap::with_max_entries(16_384, 0);
+pub static THREADS: HashMap<u32, Thread> = HashMap::with_max_entries(MAX_THREADS, 0);
 
 /// Never evicts, since a counter holds calls that are not yet accounted for. When it is full,
 /// calls are simply not folded.

@@ -119,7 +119,8 @@ impl Stacks {
             }
             let within = place.bias.map(|bias| call.wrapping_sub(bias));
             frames.push(Frame {
-                function: within.and_then(|within| tables.namer.as_ref()?.function(within)),
+                function: within
+                    .and_then(|within| tables.namer.as_ref()?.function(&place.file, within)),
                 file: place.mapping.path.clone(),
                 offset: format!("{:#x}", offset.wrapping_add(1)),
             });

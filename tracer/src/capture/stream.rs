@@ -7,7 +7,7 @@ use aya::maps::{MapData, RingBuf};
 use bytemuck::{Pod, try_pod_read_unaligned};
 use ibtrace_ebpf::{
     event::{self, Head, kind},
-    state::shared,
+    state::{MAX_THREADS, shared},
 };
 use tokio::{
     io::{Interest, unix::AsyncFd},
@@ -329,9 +329,16 @@ impl State {
         );
         let (events, calls) = (lost.0 - self.lost.0, lost.1 - self.lost.1);
         if events + calls > 0 {
-            let detail = format!(
-                "ibtrace fell behind and {calls} calls were lost ({events} events); --quiet and a faster -o help"
-            );
+            let detail = if self.shared.get(shared::CROWDED) == 0 {
+                format!(
+                    "ibtrace fell behind and {calls} calls were lost ({events} events); --quiet and a faster -o help"
+                )
+            } else {
+                self.shared.set(shared::CROWDED, 0);
+                format!(
+                    "{calls} calls were lost, as ibtrace has room for {MAX_THREADS} threads; trace fewer processes"
+                )
+            };
             out.push(Record::Gap(Gap {
                 calls: Some(calls),
                 ..Gap::new(time, GapKind::LostEvents, None, detail)

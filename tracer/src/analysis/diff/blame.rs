@@ -110,8 +110,12 @@ impl<'a> Comparison<'a> {
         // A fault in the reference's own code would say nothing about the job's.
         let in_reference =
             in_reference.filter(|it| matches!(it.blame, Scope::Host | Scope::Settings));
-        // Nor does the reference's fault explain a job that went wrong elsewhere, or at no known step.
-        let is_shared = !job.failed || (job.step.is_some() && job.step == reference.step);
+        // Nor does the reference's fault explain a job that went wrong elsewhere, or in another way.
+        let error = |finding: Option<&'a Finding>| finding?.call.as_ref()?.error_name();
+        let is_shared = !job.failed
+            || (job.step.is_some()
+                && job.step == reference.step
+                && error(in_job) == error(in_reference));
         let decisive = in_job
             .filter(|it| it.blame != Scope::Unknown)
             .or(in_reference.filter(|_| is_shared))
@@ -141,12 +145,21 @@ impl<'a> Comparison<'a> {
         };
         let is_jobs = decisive.map(std::ptr::from_ref) == in_job.map(std::ptr::from_ref);
         let is_blamed = decisive.is_some_and(|it| it.blame != Scope::Unknown);
-        let apart = in_reference.filter(|_| !is_blamed).map(|it| {
-            format!(
-                "; the reference met {}, which the job was not seen to meet",
-                it.rule
-            )
-        });
+        let is_met = |it: &Finding| {
+            runs[1]
+                .report
+                .findings
+                .iter()
+                .any(|own| own.rule == it.rule)
+        };
+        let apart = in_reference
+            .filter(|it| !is_blamed && !is_met(it))
+            .map(|it| {
+                format!(
+                    "; the reference met {}, which the job was not seen to meet",
+                    it.rule
+                )
+            });
         Self {
             verdict,
             summary: match failed {

@@ -291,7 +291,8 @@ mod tests {
         // The two tables of symbols, their names, and the names of sections.
         assert_eq!(
             refusals,
-            ["its tables do not fit in the 512 MiB that they may take"; 5]
+            ["its tables do not fit in the 512 MiB that they may take, or in the 2 GiB for those of all files";
+                5]
         );
     }
 }

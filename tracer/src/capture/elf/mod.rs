@@ -129,8 +129,9 @@ fn scan_with(
     };
     ensure!(
         !parts.was_refused(),
-        "its tables do not fit in the {} MiB that they may take",
-        parts::MAX_BYTES >> 20
+        "its tables do not fit in the {} MiB that they may take, or in the {} GiB for those of all files",
+        parts::MAX_BYTES >> 20,
+        parts::MAX_HELD_BYTES >> 30
     );
     contents
 }

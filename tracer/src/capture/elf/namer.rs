@@ -1,7 +1,8 @@
-//! Names the frames of a failed call, with blazesym.
+//! Names the frames of a failed call. blazesym finds the function that holds an address.
 //!
 //! blazesym maps the file that it is given and believes its sizes, so the file's owner could kill or
 //! exhaust the reader. It gets a private ELF file instead, which holds nothing but the functions.
+//! Their names run to 50 MB in one library of PyTorch, so in place of each stands where to read it.
 
 use std::{
     fs::File,
@@ -17,7 +18,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use object::elf;
 
 use super::{
-    parts::{Lease, Parts},
+    parts::Lease,
     symbols::{self, Symbols},
 };
 
@@ -37,12 +38,14 @@ impl Namer {
     pub fn new(file: &File) -> Option<Self> {
         let (lease, mut table, mut names) =
             (Lease::default(), Vec::new(), SECTION_NAMES.to_owned());
-        for (address, size, name) in Symbols::read(file)?.functions(&Parts::of(file)) {
-            lease.extend(SYMBOL_BYTES + name.len() as u64 + 1)?;
+        for (address, size, places) in Symbols::read(file)?.functions() {
+            let at = names.len() as u64;
+            names.extend(places.map(|place| format!("{place:x} ")));
+            names.push('\0');
+            lease.extend(SYMBOL_BYTES + names.len() as u64 - at)?;
             let kind = u64::from(elf::STT_FUNC.0) << 32;
             // Any section but the null one says that it is defined.
-            table.push([names.len() as u64 | kind | 1 << 48, address, size]);
-            names.extend([name, "\0"]);
+            table.push([at | kind | 1 << 48, address, size.min(u64::MAX - address)]);
         }
         let copy = File::from(memfd_create("symbols", MFdFlags::MFD_CLOEXEC).ok()?);
         write(BufWriter::new(&copy), &table, &names).ok()?;
@@ -53,13 +56,17 @@ impl Namer {
     }
 
     /// The function that holds `address`.
-    pub fn function(&self, address: u64) -> Option<String> {
+    pub fn function(&self, file: &File, address: u64) -> Option<String> {
         let symbol = self
             .resolver
             .find_sym(address, &FindSymOpts::Basic)
             .ok()?
             .ok()?;
-        Some(symbols::readable(symbol.name))
+        let places = symbol
+            .name
+            .split(' ')
+            .filter_map(|place| u64::from_str_radix(place, 16).ok());
+        symbols::plainest(file, places)
     }
 }
 
@@ -118,20 +125,43 @@ mod tests {
     use super::*;
     use crate::{capture::elf::scan, host::fuzz::file_of};
 
+    fn library() -> Vec<u8> {
+        files("tests/fuzz/seeds", ".so").swap_remove(usize::from(cfg!(target_arch = "x86_64")))
+    }
+
     #[test]
-    fn names_outlast_a_file_that_is_cut_short() {
-        let library =
-            files("tests/fuzz/seeds", ".so").swap_remove(usize::from(cfg!(target_arch = "x86_64")));
-        let file = file_of(&library);
+    fn a_file_that_is_cut_short_only_loses_its_names() {
+        let file = file_of(&library());
         let (functions, namer) = (scan(&file).unwrap().functions, Namer::new(&file).unwrap());
-        file.set_len(0).unwrap();
         assert_eq!(functions.len(), 5);
-        for function in functions {
-            assert_eq!(namer.function(function.offset + 1), Some(function.symbol));
+        for function in &functions {
+            assert_eq!(
+                namer.function(&file, function.offset + 1).as_ref(),
+                Some(&function.symbol)
+            );
         }
         assert_eq!(
-            [0, u64::MAX].map(|address| namer.function(address)),
+            [0, u64::MAX].map(|address| namer.function(&file, address)),
             [None, None]
+        );
+        file.set_len(0).unwrap();
+        assert_eq!(namer.function(&file, functions[0].offset), None);
+    }
+
+    #[test]
+    fn a_function_may_claim_any_size() {
+        let mut bytes = library();
+        let last = scan(&file_of(&bytes)).unwrap().functions.pop().unwrap();
+        let places: Vec<_> =
+            memchr::memmem::find_iter(&bytes, &last.offset.to_le_bytes()).collect();
+        // In a symbol, the size follows the address.
+        places
+            .into_iter()
+            .for_each(|at| bytes[at + 8..at + 16].fill(0xff));
+        let file = file_of(&bytes);
+        assert_eq!(
+            Namer::new(&file).unwrap().function(&file, last.offset + 1),
+            Some(last.symbol)
         );
     }
 }

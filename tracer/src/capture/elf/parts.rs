@@ -19,7 +19,7 @@ use super::{Header, LITTLE};
 /// Several times the tables of the largest library of PyTorch.
 pub const MAX_BYTES: u64 = 512 << 20;
 /// Of all files and all readers together.
-const MAX_HELD_BYTES: u64 = 2 << 30;
+pub const MAX_HELD_BYTES: u64 = 2 << 30;
 const MAX_PROGRAM_HEADERS: u32 = 256;
 /// The most that `ReadCache` reads for one name.
 const NAME_BYTES: u64 = 4096;

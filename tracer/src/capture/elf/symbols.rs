@@ -6,7 +6,7 @@ use std::{fmt, fs::File, os::unix::fs::FileExt};
 
 use cpp_demangle::DemangleOptions;
 use object::{
-    Endianness, ReadRef,
+    Endianness,
     elf::{self, Sym64},
     read::elf::{FileHeader, SectionHeader, Sym},
 };
@@ -32,8 +32,6 @@ pub struct Symbols {
     /// By address.
     functions: Vec<Symbol>,
     variables: Vec<Symbol>,
-    /// The place and the size of each.
-    string_tables: Vec<(u64, u64)>,
     lease: Lease,
 }
 
@@ -46,9 +44,7 @@ impl Symbols {
             let table = sections.iter().find(|it| it.sh_type(LITTLE) == kind);
             let table = table.filter(|it| all.lease.extend(it.sh_size(LITTLE)).is_some());
             let Some(table) = table else { continue };
-            let strings = sections.section(table.link(LITTLE)).ok()?;
-            let names = strings.sh_offset(LITTLE);
-            all.string_tables.push((names, strings.sh_size(LITTLE)));
+            let names = sections.section(table.link(LITTLE)).ok()?.sh_offset(LITTLE);
             let symbols: &[Sym64<Endianness>] = table.data_as_array(LITTLE, &parts).ok()?;
             // A symbol without a size may be far from the place, as in a stripped file.
             let is_placed = |it: &&Sym64<_>| !it.is_undefined(LITTLE) && it.st_size(LITTLE) > 0;
@@ -73,57 +69,47 @@ impl Symbols {
     pub fn function(&self, file: &File, address: u64) -> Option<String> {
         let before = &self.functions[..self.functions.partition_point(|it| it.address <= address)];
         let start = before.last()?.address;
-        (before.iter().rev().take(MAX_ALIASES))
-            .filter(|symbol| symbol.address == start && address - start < symbol.size)
-            .filter_map(|symbol| symbol.name(file, MAX_NAME_BYTES))
-            .min_by(|a, b| plainness(a).cmp(&plainness(b)))
-            .map(|name| readable(&name))
+        let holds = |symbol: &&Symbol| symbol.address == start && address - start < symbol.size;
+        let aliases = before.iter().rev().take(MAX_ALIASES).filter(holds);
+        plainest(file, aliases.map(|symbol| symbol.name))
     }
 
-    /// The address, the size and the plainest name of each function. It reads all names at once.
-    pub fn functions<'a>(&'a self, parts: &'a Parts) -> impl Iterator<Item = (u64, u64, &'a str)> {
-        let read = |(at, size): &(u64, u64)| Some((*at, parts.read_bytes_at(*at, *size).ok()?));
-        let tables: Vec<_> = self.string_tables.iter().filter_map(read).collect();
-        let named = move |symbol: &Symbol| {
-            let rest = tables.iter().find_map(|(at, bytes)| {
-                bytes
-                    .get(symbol.name.checked_sub(*at)? as usize..)
-                    .filter(|rest| !rest.is_empty())
-            })?;
-            let rest = &rest[..rest.len().min(MAX_NAME_BYTES)];
-            let name =
-                str::from_utf8(&rest[..memchr::memchr(0, rest).unwrap_or(rest.len())]).ok()?;
-            Some((symbol.address, symbol.size, name))
-        };
+    /// The address and the size of each function, and the places of its names.
+    pub fn functions(&self) -> impl Iterator<Item = (u64, u64, impl Iterator<Item = u64>)> {
         self.functions
             .chunk_by(|a, b| a.address == b.address)
-            .filter_map(move |aliases| {
-                let aliases = aliases.iter().rev().take(MAX_ALIASES).filter_map(&named);
-                aliases.min_by_key(|(.., name)| plainness(name))
+            .map(|aliases| {
+                let size = aliases.iter().map(|symbol| symbol.size).max().unwrap_or(0);
+                (
+                    aliases[0].address,
+                    size,
+                    aliases.iter().take(MAX_ALIASES).map(|symbol| symbol.name),
+                )
             })
     }
 
     /// The address of the variable `name`, which has at least `size` bytes.
     pub fn variable(&self, file: &File, name: &str, size: u64) -> Option<u64> {
         let is_it = |it: &&Symbol| {
-            it.size >= size && it.name(file, name.len() + 1).is_some_and(|own| own == name)
+            it.size >= size && name_at(file, it.name, name.len() + 1).is_some_and(|own| own == name)
         };
         Some(self.variables.iter().find(is_it)?.address)
     }
 }
 
-/// The least of a function's names by this is the one to show.
-fn plainness(name: &str) -> (bool, usize, &str) {
-    (name.starts_with('_'), name.len(), name)
+/// The plainest of the names at `places`, in readable form.
+pub fn plainest(file: &File, places: impl Iterator<Item = u64>) -> Option<String> {
+    places
+        .filter_map(|place| name_at(file, place, MAX_NAME_BYTES))
+        .min_by_key(|name| (name.starts_with('_'), name.len(), name.clone()))
+        .map(|name| readable(&name))
 }
 
-impl Symbol {
-    fn name(&self, file: &File, most: usize) -> Option<String> {
-        let mut bytes = vec![0; most];
-        let read = file.read_at(&mut bytes, self.name).ok()?;
-        let name = bytes[..read].split(|byte| *byte == 0).next()?;
-        Some(String::from_utf8_lossy(name).into())
-    }
+fn name_at(file: &File, place: u64, most: usize) -> Option<String> {
+    let mut bytes = vec![0; most];
+    let read = file.read_at(&mut bytes, place).ok()?;
+    let name = bytes[..read].split(|byte| *byte == 0).next()?;
+    (!name.is_empty()).then(|| String::from_utf8_lossy(name).into())
 }
 
 /// Text that refuses to grow long: a short mangled name can stand for gigabytes.

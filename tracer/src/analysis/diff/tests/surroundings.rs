@@ -142,7 +142,7 @@ fn allocating(error: Option<&str>, code: u8) -> Run {
 }
 
 #[test]
-fn the_fault_of_the_reference_explains_only_a_job_that_fails_at_its_step() {
+fn the_fault_of_the_reference_explains_only_a_job_that_fails_as_it_did() {
     let reference = allocating(Some("EMFILE"), 1);
     assert_eq!(reference.report.findings[0].blame, Scope::Host);
     let elsewhere = (Trace::new(1).join().create_qp(2).fails("EIO"))
@@ -151,7 +151,12 @@ fn the_fault_of_the_reference_explains_only_a_job_that_fails_at_its_step() {
     for (job, blame, rule) in [
         (allocating(None, 1), Scope::Unknown, None),
         (elsewhere, Scope::Unknown, Some("unexplained-failure")),
-        (allocating(Some("EIO"), 1), Scope::Host, Some("fd-limit")),
+        (
+            allocating(Some("EIO"), 1),
+            Scope::Unknown,
+            Some("unexplained-failure"),
+        ),
+        (allocating(Some("EMFILE"), 1), Scope::Host, Some("fd-limit")),
         (allocating(None, 0), Scope::Host, Some("fd-limit")),
     ] {
         let comparison = Comparison::of([&reference, &job]);
