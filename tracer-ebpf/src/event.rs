@@ -76,6 +76,10 @@ pub struct Call {
 }
 
 impl Call {
+    /// An event without a payload may end after so many argument slots, which halves what the job writes.
+    pub const BRIEF_SLOTS: usize = 3;
+    pub const BRIEF_WORDS: usize = size_of::<Self>() / 8 - ARG_SLOTS + Self::BRIEF_SLOTS;
+
     /// On an entry: a call of the same family is in progress further up the stack, or jumped here.
     pub const NESTED: u32 = 1 << 26;
     /// On an exit: calls like this one will be folded into it.

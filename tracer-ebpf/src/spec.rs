@@ -65,9 +65,20 @@ impl Block {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Phase {
     pub count: u8,
-    /// Whether the blocks need [`Room::LARGE`].
-    pub large: u8,
+    /// One of [`size`].
+    pub size: u8,
     pub blocks: [Block; COPIES],
+}
+
+/// How much of the ring an event takes.
+pub mod size {
+    /// No blocks, and only the first few argument slots.
+    pub const BRIEF: u8 = 0;
+    /// No blocks.
+    pub const PLAIN: u8 = 1;
+    /// Blocks that fit [`Room::SMALL`](super::Room::SMALL).
+    pub const SMALL: u8 = 2;
+    pub const LARGE: u8 = 3;
 }
 
 /// The results that are failures. The probe then takes errno and the stack.

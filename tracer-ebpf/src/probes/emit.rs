@@ -5,7 +5,7 @@ use core::hint::black_box;
 use aya_ebpf::{bindings::BPF_RB_AVAIL_DATA, helpers::generated::bpf_probe_read_user_str};
 use ibtrace_ebpf::{
     event::Call,
-    spec::{Block, COPIES, Phase, Room},
+    spec::{Block, COPIES, Phase, Room, size},
     state::shared,
 };
 
@@ -38,9 +38,16 @@ extern "C" fn send_call(event: *const Call, phase: *const Phase) -> u32 {
     let (Some(event), Some(phase)) = (unsafe { (event.as_ref(), phase.as_ref()) }) else {
         return 0;
     };
-    let sent = match (phase.count, phase.large) {
-        (0, _) => CALLS.output::<Call>(event, 0).is_ok(),
-        (_, 0) => send::<{ Room::SMALL.bytes() }>(event, phase, Room::SMALL),
+    let sent = match phase.size {
+        size::BRIEF => {
+            type Brief = [u64; Call::BRIEF_WORDS];
+            // SAFETY: these are the first words of the event.
+            CALLS
+                .output::<Brief>(unsafe { &*(&raw const *event).cast::<Brief>() }, 0)
+                .is_ok()
+        }
+        size::PLAIN => CALLS.output::<Call>(event, 0).is_ok(),
+        size::SMALL => send::<{ Room::SMALL.bytes() }>(event, phase, Room::SMALL),
         _ => send::<{ Room::LARGE.bytes() }>(event, phase, Room::LARGE),
     };
     if !sent {

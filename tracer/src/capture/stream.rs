@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use anyhow::Result;
 use aya::maps::{MapData, RingBuf};
-use bytemuck::{Pod, try_pod_read_unaligned};
+use bytemuck::{Pod, Zeroable, bytes_of_mut, try_pod_read_unaligned};
 use ibtrace_ebpf::{
     event::{self, Head, kind},
     state::{MAX_THREADS, shared},
@@ -238,11 +238,13 @@ impl State {
         }
         match head.kind {
             kind::CALL => {
-                let event = read::<event::Call>(bytes)?;
+                let mut event = event::Call::zeroed();
+                let (sent, payload) = bytes.split_at(bytes.len().min(size_of_val(&event)));
+                bytes_of_mut(&mut event)[..sent.len()].copy_from_slice(sent);
                 self.on_call(
                     Capture {
                         event: &event,
-                        payload: &bytes[size_of_val(&event)..],
+                        payload,
                     },
                     out,
                 );

@@ -4,7 +4,8 @@
 use bytemuck::Zeroable;
 use ibtrace_ebpf::{
     abi::REGISTER_SLOTS,
-    spec::{Block, Phase, Room, Spec, fails},
+    event::Call,
+    spec::{Block, Phase, Room, Spec, fails, size},
 };
 
 use super::types::{Detail, Pass, Returns, Signature, Type};
@@ -59,6 +60,11 @@ impl Recipe {
                 .map(|slot| slot as u8)
         };
         spec.stack_slots = in_slots().count().saturating_sub(REGISTER_SLOTS) as u8;
+
+        // Arguments are decoded from the entry, so an exit needs none but the first, to be folded by.
+        if in_slots().count() > Call::BRIEF_SLOTS {
+            spec.entry.size = size::PLAIN;
+        }
 
         let mut places = Vec::new();
         for arg in signature.args {
@@ -130,9 +136,8 @@ fn detail_block(base: u8, detail: &Detail) -> Block {
 fn push(phase: &mut Phase, mut block: Block) -> u8 {
     let index = phase.count;
     block.place = phase.blocks.iter().map(|earlier| earlier.len).sum();
-    if block.place > Room::SMALL.max_place || block.len > Room::SMALL.max_len {
-        phase.large = 1;
-    }
+    let fits = block.place <= Room::SMALL.max_place && block.len <= Room::SMALL.max_len;
+    phase.size = phase.size.max(if fits { size::SMALL } else { size::LARGE });
     phase.blocks[usize::from(index)] = block;
     phase.count += 1;
     index

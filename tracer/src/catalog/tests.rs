@@ -53,7 +53,7 @@ fn every_signature_fits_the_probe() {
         let names: HashSet<_> = signature.args.iter().map(|arg| arg.name).collect();
         assert_eq!(names.len(), signature.args.len(), "{name}");
         for phase in [recipe.spec.entry, recipe.spec.exit] {
-            let room = if phase.large == 0 {
+            let room = if phase.size < ibtrace_ebpf::spec::size::LARGE {
                 Room::SMALL
             } else {
                 Room::LARGE

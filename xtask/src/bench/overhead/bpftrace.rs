@@ -16,7 +16,7 @@ const READY: &str = "ready";
 
 /// A function, and what to print of each call beside its times, ids and result.
 pub struct Probe<'a> {
-    pub library: &'a Path,
+    pub library: PathBuf,
     pub address: u64,
     /// Expressions at the entry.
     pub fields: &'a [&'a str],

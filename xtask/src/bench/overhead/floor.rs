@@ -70,8 +70,8 @@ impl Sites {
     }
 }
 
-/// Empty probes in `pid` alone, until the descriptor is closed. With `on_return` each traps at its
-/// site, and again when the function returns.
+/// Empty probes in `pid` alone, until the descriptor is closed. With `on_return` they fire when
+/// the function at the site returns.
 pub fn probe(pid: u32, library: &Path, offsets: &[u64], on_return: bool) -> Result<OwnedFd> {
     let pair = |low: u64, high: u64| low | high << 32;
     // The words of `union bpf_attr`, as each of the two commands reads them.

@@ -2,10 +2,12 @@
  * libibverbs, and calls their real entry points. There is no GPU or NIC, so where an entry point
  * passes the call on to a driver, that driver is a function which succeeds at once.
  *
- * It reads orders, and answers each with the CPU time that it took, in nanoseconds:
+ * It prints how many rounds it computes before a launch. Then it reads orders, and
+ * answers each with the CPU time that it took, in nanoseconds:
  *   FUNCTION N   N calls
  *   train N      N steps of a trainer, of which 200 take a second
  *   rush N       the same steps, with no work between the calls
+ *   rounds N     compute so many instead
  *   churn N      N threads, one after another, that make, use and destroy an event */
 #define _GNU_SOURCE
 #include <infiniband/verbs.h>
@@ -190,7 +192,7 @@ int main(void) {
     pthread_t thread;
     char order[64];
 
-    for (puts("0"), fflush(stdout); scanf("%63s %ld", order, &count) == 2; fflush(stdout)) {
+    for (printf("%ld\n", rounds), fflush(stdout); scanf("%63s %ld", order, &count) == 2; fflush(stdout)) {
         int64_t start = cpu_ns();
 #define ON(name, body)        \
     if (!strcmp(order, name)) \
@@ -207,6 +209,8 @@ int main(void) {
         ON("churn", need(!pthread_create(&thread, NULL, short_life, NULL) && !pthread_join(thread, NULL), "no thread"))
         if (!strcmp(order, "train"))
             train(count, rounds);
+        else if (!strcmp(order, "rounds"))
+            rounds = count;
         else if (!strcmp(order, "rush"))
             train(count, 0);
         else

@@ -47,22 +47,30 @@ pub fn build(nccl: Nccl, lab: &Path, scratch: &Path) -> Result<PathBuf> {
         let folder = library.parent().unwrap_or(lab).display();
         cc.arg(format!("-Wl,-rpath,{folder}")).arg(&library);
     }
-    cc.arg("-libverbs").read()?;
+    cc.args(["-Wl,--enable-new-dtags", "-libverbs"]).read()?;
     Ok(program)
 }
 
 pub struct Job {
     process: Running,
     answers: BufReader<ChildStdout>,
+    /// How much it computes before each launch, as it has timed itself.
+    pub rounds: u64,
 }
 
 impl Job {
-    pub fn start(program: &Path) -> Result<Self> {
+    /// It takes its libraries from the folder `copies`, if one is given.
+    pub fn start(program: &Path, copies: Option<&Path>) -> Result<Self> {
         let mut job = Command::new(program);
+        job.envs(copies.map(|folder| ("LD_LIBRARY_PATH", folder)));
         let mut process = Running(job.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);
         let answers = BufReader::new(process.0.stdout.take().context("no pipe")?);
-        let mut job = Self { process, answers };
-        job.answer()?;
+        let mut job = Self {
+            process,
+            answers,
+            rounds: 0,
+        };
+        job.rounds = job.number()?;
         Ok(job)
     }
 
@@ -75,13 +83,15 @@ impl Job {
         Ok(writeln!(orders, "{what} {count}")?)
     }
 
-    /// Waits for the job to carry out its order, and gives the CPU time that this took.
-    pub fn answer(&mut self) -> Result<Duration> {
+    fn number(&mut self) -> Result<u64> {
         let mut line = String::new();
         self.answers.read_line(&mut line)?;
-        Ok(Duration::from_nanos(
-            line.trim().parse().context("the job has failed")?,
-        ))
+        line.trim().parse().context("the job has failed")
+    }
+
+    /// Waits for the job to carry out its order, and gives the CPU time that this took.
+    pub fn answer(&mut self) -> Result<Duration> {
+        self.number().map(Duration::from_nanos)
     }
 
     pub fn run(&mut self, what: &str, count: u64) -> Result<Duration> {

@@ -2,6 +2,7 @@
 
 mod bpftrace;
 pub mod calls;
+mod cases;
 mod floor;
 mod job;
 pub mod soak;

@@ -24,7 +24,7 @@ pub fn run(options: &Options) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let program = job::build(Nccl::StandIn, &lab, scratch.path())?;
     let mut jobs: Vec<_> = (0..RANKS)
-        .map(|_| Job::start(&program))
+        .map(|_| Job::start(&program, None))
         .collect::<Result<_>>()?;
     let tracer = Tracer::ibtrace(&ibtrace, &jobs, &[], scratch.path())?;
 

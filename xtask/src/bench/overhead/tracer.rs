@@ -15,7 +15,7 @@ use crate::bench::Running;
 
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Longer than either tracer leaves events waiting.
-const LULL: Duration = Duration::from_millis(150);
+pub const LULL: Duration = Duration::from_millis(150);
 
 pub struct Tracer {
     process: Running,

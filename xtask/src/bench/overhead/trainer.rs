@@ -3,6 +3,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
@@ -14,6 +15,7 @@ use crate::bench::spread::Spread;
 
 /// Longer than the time over which the budget is averaged.
 const SECONDS: u64 = 6;
+const TURN: u64 = 60;
 /// The ring holds the calls of so many steps.
 const BURST: u64 = 3000;
 const BURSTS: u64 = 10;
@@ -23,22 +25,22 @@ pub fn run(options: &Options) -> Result<()> {
         return Ok(());
     };
     let scratch = tempfile::tempdir()?;
-    let mut jobs = [Job::start(&job::build(
-        Nccl::StandIn,
-        &lab,
-        scratch.path(),
-    )?)?];
+    let program = job::build(Nccl::StandIn, &lab, scratch.path())?;
+    let (mut jobs, mut twin) = ([Job::start(&program, None)?], Job::start(&program, None)?);
+    twin.run("rounds", jobs[0].rounds)?;
     let steps = SECONDS * STEPS_A_SECOND;
+    let tracer = Tracer::ibtrace(&ibtrace, &jobs, &[], scratch.path())?;
+    // Without a break, so that the budget would shed a probe if it had cause to.
+    jobs[0].run("train", steps)?;
     let mut runs = Vec::new();
     for _ in 0..options.runs {
-        // Half before and half after, so that a drift in the machine's speed cancels.
-        let mut bare = jobs[0].run("train", steps / 2)?;
-        let tracer = Tracer::ibtrace(&ibtrace, &jobs, &[], scratch.path())?;
-        let before = tracer.settled_cpu();
-        let traced = jobs[0].run("train", steps)?;
+        let (mut bare, mut traced, before) = (Duration::ZERO, Duration::ZERO, tracer.settled_cpu());
+        // In turns, so that a drift in the machine's speed cancels.
+        for _ in 0..steps / TURN {
+            bare += twin.run("train", TURN)?;
+            traced += jobs[0].run("train", TURN)?;
+        }
         let own = tracer.settled_cpu() - before;
-        tracer.stop_having_seen(steps * CALLS_A_STEP)?;
-        bare += jobs[0].run("train", steps / 2)?;
         let share = bare.as_secs_f64() / SECONDS as f64;
         ensure!(
             (0.8..1.2).contains(&share),
@@ -49,6 +51,7 @@ pub fn run(options: &Options) -> Result<()> {
             100.0 * own.div_duration_f64(bare),
         ]);
     }
+    tracer.stop_having_seen((u64::from(options.runs) + 1) * steps * CALLS_A_STEP)?;
     println!(
         "{} runs of {SECONDS} s, in percent of the untraced job's CPU time",
         options.runs
