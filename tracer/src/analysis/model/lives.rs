@@ -12,8 +12,8 @@ use crate::{
     trace::{Call, Family},
 };
 
-/// A trainer makes events without end, so only the latest of the dead are remembered.
-const MAX_DEAD: usize = 4096;
+/// A trainer makes events without end, so only the latest of each kind of the dead are remembered.
+const MAX_DEAD: usize = 1024;
 const MAX_KNOWN: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -75,7 +75,7 @@ pub struct OpenGroup {
 #[derive(Debug, Default)]
 pub struct Lives {
     known: HashMap<Key, Life>,
-    dead: VecDeque<Key>,
+    dead: HashMap<Kind, VecDeque<Key>>,
     /// The calls of the reference's stream steps that it has made at all.
     pub tried: HashSet<&'static str>,
     /// By thread.
@@ -190,9 +190,10 @@ impl Lives {
             return;
         }
         life.destroyed = Some(call.clone());
-        self.dead.push_back(key);
-        if self.dead.len() > MAX_DEAD
-            && let Some(oldest) = self.dead.pop_front()
+        let dead = self.dead.entry(key.0).or_default();
+        dead.push_back(key);
+        if dead.len() > MAX_DEAD
+            && let Some(oldest) = dead.pop_front()
             && self
                 .known
                 .get(&oldest)

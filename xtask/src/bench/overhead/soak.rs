@@ -29,9 +29,13 @@ pub fn run(options: &Options) -> Result<()> {
     let tracer = Tracer::ibtrace(&ibtrace, &jobs, &[], scratch.path())?;
 
     let before = tracer.settled_cpu();
-    thread::sleep(IDLE);
-    let share = 100.0 * (tracer.cpu() - before).div_duration_f64(IDLE);
-    println!("idle for {IDLE:?}: {share:.3}% of a core; the target is under 0.1%");
+    // When ranks have enqueued nothing for ten seconds, ibtrace reads their threads, once.
+    for period in ["first", "next"] {
+        let start = tracer.cpu();
+        thread::sleep(IDLE);
+        let share = 100.0 * (tracer.cpu() - start).div_duration_f64(IDLE);
+        println!("idle, the {period} {IDLE:?}: {share:.3}% of a core; the target is under 0.1%");
+    }
 
     let (start, mut calls) = (Instant::now(), 0);
     for minute in 0..=options.minutes {
