@@ -53,10 +53,8 @@ impl Frames {
     #[inline(always)]
     pub fn begin(&mut self, event: &Call) {
         if self.innermost.frame != 0 && !self.is_innermost(event) {
-            if FRAMES
-                .insert(key(&self.innermost), &self.innermost, 0)
-                .is_ok()
-            {
+            let outer: &Call = &self.innermost;
+            if FRAMES.insert(key(outer), outer, 0).is_ok() {
                 self.any_moved = 1;
             } else {
                 maps::count(shared::LOST_EVENTS);

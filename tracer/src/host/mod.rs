@@ -8,6 +8,7 @@ mod fixture;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 pub mod hardware;
+pub mod heap;
 pub mod inherited;
 pub mod invoker;
 pub mod listeners;

@@ -25,7 +25,11 @@ use ibtrace_ebpf::{
 use prober::Prober;
 pub use shared::Shared;
 
-use crate::{catalog, host::clock, trace::Time};
+use crate::{
+    catalog,
+    host::{clock, heap},
+    trace::Time,
+};
 
 #[cfg(target_arch = "x86_64")]
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../probes/x86_64.bpf.o");
@@ -67,13 +71,14 @@ pub struct ReadSide {
 }
 
 pub fn load() -> Result<(LinkSide, ReadSide)> {
+    heap::use_small_pages();
     let layouts = offsets::read()?;
     let mut loader = EbpfLoader::new();
     let offsets = Wire(layouts.offsets);
     // The probes take their offsets from `OFFSETS`, and have nothing for aya to relocate.
     loader.btf(None);
-    // aya has parsed the kernel's BTF into tens of megabytes, which the allocator would keep for as long as ibtrace idles.
-    mimalloc::collect(true);
+    // aya has parsed the kernel's BTF into tens of megabytes.
+    heap::trim();
     // Each processor sets 128 entries of such a map aside, and then evicts others' live ones.
     let processors = aya::util::nr_cpus().map_or(256, |count| count as u32);
     for name in ["FRAMES", "HANDSHAKES"] {

@@ -8,7 +8,7 @@ use super::sinks::Sinks;
 use crate::{
     analysis::words::seconds,
     capture::{Capture, standstill},
-    host::clock,
+    host::{clock, heap},
     trace::{Record, Time},
 };
 
@@ -86,8 +86,8 @@ impl Stalls {
 
     fn conclude(&mut self, mut records: Vec<Record>, sinks: &mut Sinks) {
         self.reading = None;
-        // The reading took the tables of every library, and the allocator would keep their memory.
-        mimalloc::collect(true);
+        // The reading took the tables of every library.
+        heap::trim();
         self.next_reading = Instant::now() + self.limit.min(Duration::from_secs(3600));
         // A record after a process's exit would be taken for that of another.
         let running = sinks.analysis().traced_pids();
