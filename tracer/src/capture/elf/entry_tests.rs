@@ -77,6 +77,7 @@ fn otherwise_it_stays_at_the_symbol() {
         "endbr64; push %rbx; pop %rbx; ret; .byte 6",
         // The kernel would step these too.
         "endbr64; push $1; pop %rax; ret",
+        "endbr64; .byte 0x49, 0x54; pop %r12; ret",
         "endbr64; jrcxz 1f; 1: ret",
         "xor %eax, %eax; ret",
         // The `push` is another function's.

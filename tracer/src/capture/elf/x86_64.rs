@@ -47,10 +47,11 @@ fn step(instruction: &Instruction) -> Step {
 }
 
 /// In the plain encodings, which every kernel that ibtrace runs on emulates.
-fn is_emulated(instruction: &Instruction) -> bool {
+fn is_emulated(code: &Code, instruction: &Instruction) -> bool {
     let plain_length = match instruction.code() {
         Opcode::Push_r64 if instruction.op0_register() < Register::R8 => 1,
-        Opcode::Push_r64 => 2,
+        // Of the prefixes that select these registers, the kernel takes just one.
+        Opcode::Push_r64 if code.bytes(instruction.ip(), 1) == [0x41] => 2,
         _ if instruction.is_jcc_short() => 2,
         _ if instruction.is_jcc_near() => 6,
         _ => return false,
@@ -86,7 +87,7 @@ impl Machine for X86_64 {
         let first = opening
             .iter()
             .find(|instruction| !is_transparent(instruction))?;
-        is_emulated(first).then(|| first.ip().wrapping_sub(address))
+        is_emulated(code, first).then(|| first.ip().wrapping_sub(address))
     }
 
     fn steps(&self, code: &Code, address: u64, len: u64) -> Vec<Step> {
