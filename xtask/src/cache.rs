@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use hmac_sha256::Hash;
 
 use crate::command::{Run, which};
 use crate::paths;
@@ -16,22 +17,57 @@ pub fn once(entry: &Path, make: impl FnOnce(&Path) -> Result<PathBuf>) -> Result
     if entry.exists() {
         return Ok(());
     }
+    let _lock = lock(entry)?;
+    if entry.exists() {
+        return Ok(());
+    }
+    in_scratch(entry, |scratch| {
+        let made = make(scratch)?;
+        fs::rename(&made, entry).with_context(|| format!("{} was not made", made.display()))
+    })
+}
+
+/// Builds the files of `folder`, unless they were built from the same `inputs`.
+///
+/// `build` fills an empty scratch folder. Each file then takes the place of its old self in one step,
+/// so a program that runs the old one is not disturbed.
+pub fn build(
+    folder: &Path,
+    inputs: &[Vec<u8>],
+    build: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
+    let hashes = inputs.iter().flat_map(|input| Hash::hash(input));
+    let stamp = Hash::hash(&Vec::from_iter(hashes));
+    let _lock = lock(folder)?;
+    if fs::read(folder.join("stamp")).is_ok_and(|found| found == stamp) {
+        return Ok(());
+    }
+    in_scratch(folder, |scratch| {
+        build(scratch)?;
+        let folder = paths::create(folder)?;
+        for file in paths::files_under(scratch)? {
+            fs::rename(&file, folder.join(file.strip_prefix(scratch)?))?;
+        }
+        Ok(fs::write(folder.join("stamp"), stamp)?)
+    })
+}
+
+fn lock(entry: &Path) -> Result<File> {
     paths::create(entry.parent().context("a cache entry needs a folder")?)?;
     let lock = entry.with_added_extension("lock");
     let lock = File::create(&lock).with_context(|| format!("cannot write {}", lock.display()))?;
     lock.lock()?;
-    if entry.exists() {
-        return Ok(());
-    }
+    Ok(lock)
+}
+
+fn in_scratch(entry: &Path, work: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     // The name is fixed, so that what an interrupted run left is cleared by the next.
     let scratch = entry.with_added_extension("part");
     if scratch.exists() {
         fs::remove_dir_all(&scratch)?;
     }
     fs::create_dir(&scratch)?;
-    let result = make(&scratch).and_then(|made| {
-        fs::rename(&made, entry).with_context(|| format!("{} was not made", made.display()))
-    });
+    let result = work(&scratch);
     fs::remove_dir_all(&scratch)?;
     result
 }
@@ -77,5 +113,19 @@ mod tests {
         once(&entry, |scratch| Ok(write(scratch, "whole")?)).unwrap();
         once(&entry, |_| bail!("fetched again")).unwrap();
         assert_eq!(fs::read_to_string(entry).unwrap(), "whole");
+    }
+
+    #[test]
+    fn a_folder_is_built_again_only_from_other_inputs() {
+        let cache = tempfile::tempdir().unwrap();
+        let folder = cache.path().join("gpu");
+        let after = |source: &str, text: &str| {
+            let write = |scratch: &Path| Ok(fs::write(scratch.join("file"), text)?);
+            build(&folder, &[source.into()], write).unwrap();
+            fs::read_to_string(folder.join("file")).unwrap()
+        };
+        assert_eq!(after("old", "first"), "first");
+        assert_eq!(after("old", "second"), "first");
+        assert_eq!(after("new", "third"), "third");
     }
 }

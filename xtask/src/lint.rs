@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use crate::apt::{self, Package, Sign};
 use crate::command::{Run, cargo};
-use crate::lab::{fixtures, packages};
+use crate::lab::{fixtures, gpu, packages};
 use crate::{bench, ebpf, paths, python};
 
 const DENY_WARNINGS: [&str; 2] = ["--", "--deny=warnings"];
@@ -117,11 +117,12 @@ fn is_script(path: &Path, ending: &str, interpreter: &str) -> bool {
 
 /// The programs in tests/fixtures get the same flags from the tests that compile them.
 fn c_warnings() -> Result<()> {
-    apt::install(&[packages::FIXTURES])?;
+    apt::install(&[packages::FIXTURES, packages::NCCL])?;
     let scratch = tempfile::tempdir()?;
     for fixture in fixtures::ALL {
         let output = scratch.path().join("fixture");
         fixture.compiler(&output).arg("-Werror").run()?;
     }
+    gpu::compiler(scratch.path())?.arg("-Werror").run()?;
     bench::check_source(scratch.path())
 }

@@ -17,6 +17,9 @@ pub enum Download {
 /// The version that the demo and most cases run.
 pub const NCCL_2_20_5: Download = Wheel("nvidia-nccl-cu12==2.20.5", &["nccl/2.20.5/libnccl.so.2"]);
 
+/// The version that runs on the stand-in GPU, unless another is asked for.
+pub const NCCL_2_27_5: Download = Wheel("nvidia-nccl-cu12==2.27.5", &["nccl/2.27.5/libnccl.so.2"]);
+
 pub const ALL: [Download; 7] = [
     Conda("nccl=2.11.4.1", &["nccl/2.11.4/libnccl.so.2"]),
     Wheel(
@@ -25,7 +28,7 @@ pub const ALL: [Download; 7] = [
     ),
     Wheel("nvidia-nccl-cu12==2.18.1", &["nccl/2.18.1/libnccl.so.2"]),
     NCCL_2_20_5,
-    Wheel("nvidia-nccl-cu12==2.27.5", &["nccl/2.27.5/libnccl.so.2"]),
+    NCCL_2_27_5,
     Wheel(
         "nvidia-nccl-cu12==2.32.7",
         &["nccl/2.32.7/libnccl.so.2", "include/nccl.h"],
@@ -70,6 +73,7 @@ fn unpack_wheel(requirement: &str, platform: Option<&str>, scratch: &Path) -> Re
     let platform = platform.map(|platform| format!("--platform={platform}"));
     let arguments = ["--no-deps", requirement].into_iter();
     python::unpack(
+        "python3",
         scratch,
         &Vec::from_iter(arguments.chain(platform.as_deref())),
     )

@@ -3,6 +3,7 @@
 pub mod consumers;
 pub mod downloads;
 pub mod fixtures;
+pub mod gpu;
 pub mod packages;
 pub mod pythons;
 pub mod pytorch;
@@ -26,6 +27,7 @@ pub fn set_up() -> Result<()> {
     let mut problems = Vec::from_iter(install_packages().err().map(|e| format!("{e:#}")));
     problems.extend(fill()?);
     problems.extend(consumers::provide(&folder()?)?);
+    problems.extend(gpu::provide_for_tests(false));
     let guests = Kernel::ALL.map(vm::prepare);
     problems.extend(
         guests
@@ -60,6 +62,7 @@ pub fn fill() -> Result<Vec<String>> {
     for fixture in fixtures::ALL {
         problems.extend(note(&lab, &[fixture.file], fixture.build(&lab))?);
     }
+    problems.extend(gpu::provide().err().map(|error| format!("{error:#}")));
     Ok(problems)
 }
 

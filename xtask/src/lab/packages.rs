@@ -1,5 +1,6 @@
 //! The system packages of the lab, by what they are for.
 
+use super::gpu;
 use crate::apt::Package;
 use crate::apt::Sign::{File, Program, Runs};
 
@@ -10,6 +11,10 @@ pub const NCCL: &[Package] = &[
     Package("binutils", Program("nm")),
     Package("ibverbs-providers", File("/etc/libibverbs.d/rxe.driver")),
     PIP,
+    Package(
+        "python3-pip",
+        Runs(gpu::PYTHON, &["-m", "pip", "--version"]),
+    ),
     Package("util-linux", Program("setpriv")),
 ];
 

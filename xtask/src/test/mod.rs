@@ -93,7 +93,7 @@ fn run_suite(options: &Options, filter: &str, out: &Path) -> Result<Tally> {
         }
     }
     let (ibtrace, suite) = thread::scope(|scope| {
-        let downloads = scope.spawn(|| download(!filter.starts_with("host::")));
+        let downloads = scope.spawn(|| download(!filter.starts_with("host::"), options.full));
         let ibtrace = tracer::binary()?;
         let suite = Suite::build(ibtrace.clone(), options.full, filter)?;
         if with_unit_tests {
@@ -126,8 +126,13 @@ fn run_suite(options: &Options, filter: &str, out: &Path) -> Result<Tally> {
 }
 
 /// Gets what can be had. The tests that need the rest are skipped.
-fn download(with_kernels: bool) -> Result<()> {
-    for problem in [lab::fill()?, lab::consumers::provide(&lab::folder()?)?].concat() {
+fn download(with_kernels: bool, full: bool) -> Result<()> {
+    let problems = [
+        lab::fill()?,
+        lab::consumers::provide(&lab::folder()?)?,
+        lab::gpu::provide_for_tests(full),
+    ];
+    for problem in problems.concat() {
         eprintln!("xtask: {problem}");
     }
     for kernel in Kernel::ALL.into_iter().filter(|_| with_kernels) {
