@@ -29,7 +29,7 @@ bool kernel_is_modelled(const void *function) {
             nccl.wide_slots = nccl.version >= 23200;
             nccl.abort_flag = nccl.version < 22700 ? 56 : 48;
             nccl.ring_index = nccl.version < 22900 ? 24 : 32;
-            int padded = nccl.version >= 23007 && nccl.version < 23200;
+            int padded = nccl.version >= 23000 && nccl.version < 23200;
             nccl.work_size = padded ? 128 : 96;
             nccl.buffers = padded ? 24 : 8;
             nccl.shares = padded ? 80 : 56;
