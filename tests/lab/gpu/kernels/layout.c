@@ -25,8 +25,8 @@ bool kernel_is_modelled(const void *function) {
             nccl.rows = (const int *)(symbols.base + rows->st_value);
             nccl.types = (rows->st_size / sizeof(int) - 17) / 165; /* 17 fixed rows, and 165 for each type */
             nccl.more_rows = (rows->st_size / sizeof(int) - 17) % 165;
-            nccl.channel_size = nccl.version < 23200 ? 368 : 400;
-            nccl.wide_slots = nccl.version >= 23200;
+            nccl.channel_size = nccl.version / 100 == 225 ? 352 : nccl.version < 23206 ? 368 : 400;
+            nccl.wide_slots = nccl.version >= 23100;
             nccl.abort_flag = nccl.version < 22700 ? 56 : 48;
             nccl.ring_index = nccl.version < 22900 ? 24 : 32;
             int padded = nccl.version >= 23000 && nccl.version < 23200;
