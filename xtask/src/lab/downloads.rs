@@ -20,7 +20,7 @@ pub const NCCL_2_20_5: Download = Wheel("nvidia-nccl-cu12==2.20.5", &["nccl/2.20
 /// The version that runs on the stand-in GPU, unless another is asked for.
 pub const NCCL_2_27_5: Download = Wheel("nvidia-nccl-cu12==2.27.5", &["nccl/2.27.5/libnccl.so.2"]);
 
-pub const ALL: [Download; 7] = [
+pub const ALL: [Download; 8] = [
     Conda("nccl=2.11.4.1", &["nccl/2.11.4/libnccl.so.2"]),
     Wheel(
         "nvidia-cuda-runtime-cu11==11.8.89",
@@ -28,12 +28,24 @@ pub const ALL: [Download; 7] = [
     ),
     Wheel("nvidia-nccl-cu12==2.18.1", &["nccl/2.18.1/libnccl.so.2"]),
     NCCL_2_20_5,
+    Wheel("nvidia-nccl-cu12==2.23.4", &["nccl/2.23.4/libnccl.so.2"]),
     NCCL_2_27_5,
     Wheel(
         "nvidia-nccl-cu12==2.32.7",
         &["nccl/2.32.7/libnccl.so.2", "include/nccl.h"],
     ),
     Conda("cuda-compat-impl=595.45.04", &["cuda/libcuda.so.1"]),
+];
+
+/// The versions that only `test --full` runs, on the stand-in GPU.
+pub const MATRIX: [Download; 7] = [
+    Wheel("nvidia-nccl-cu12==2.24.3", &["nccl/2.24.3/libnccl.so.2"]),
+    Wheel("nvidia-nccl-cu12==2.25.1", &["nccl/2.25.1/libnccl.so.2"]),
+    Wheel("nvidia-nccl-cu12==2.26.5", &["nccl/2.26.5/libnccl.so.2"]),
+    Wheel("nvidia-nccl-cu12==2.28.9", &["nccl/2.28.9/libnccl.so.2"]),
+    Wheel("nvidia-nccl-cu12==2.29.7", &["nccl/2.29.7/libnccl.so.2"]),
+    Wheel("nvidia-nccl-cu12==2.30.7", &["nccl/2.30.7/libnccl.so.2"]),
+    Wheel("nvidia-nccl-cu12==2.31.2", &["nccl/2.31.2/libnccl.so.2"]),
 ];
 
 impl Download {

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 
-use super::downloads::NCCL_2_27_5;
+use super::downloads::{MATRIX, NCCL_2_27_5};
 use crate::command::Run;
 use crate::{cache, paths, python};
 
@@ -17,10 +17,13 @@ pub const PYTHON: &str = "/usr/bin/python3";
 /// The release of PyTorch that the demo, the score and the default tests run.
 pub const PYTORCH: &str = "2.8.0";
 
+/// The score runs a few of its jobs on this one too.
+pub const NEWEST_PYTORCH: &str = "2.16.0";
+
 /// Each release, and the NCCL that it asks for.
 const RELEASES: [(&str, &str); 2] = [
     (PYTORCH, "nvidia-nccl-cu12==2.27.3"),
-    ("2.16.0", "nvidia-nccl-cu13==2.32.3"),
+    (NEWEST_PYTORCH, "nvidia-nccl-cu13==2.32.3"),
 ];
 
 /// What PyTorch imports. NVIDIA's other libraries are left out: see tests/lab/gpu/stubs.
@@ -81,11 +84,13 @@ pub fn provide_pytorch(version: &str) -> Result<()> {
 
 /// Provides what the tests run on the stand-in, and returns why anything is missing.
 pub fn provide_for_tests(full: bool) -> Vec<String> {
-    let releases = RELEASES.map(|(version, _)| version).into_iter();
-    releases
-        .filter(|version| full || *version == PYTORCH)
-        .filter_map(|version| Some(format!("{:#}", provide_pytorch(version).err()?)))
-        .collect()
+    let pytorch = RELEASES.iter().map(|(version, _)| provide_pytorch(version));
+    let matrix = if full { &MATRIX[..] } else { &[] };
+    let nccl = matrix
+        .iter()
+        .map(|nccl| noted(nccl.files()[0], |_| nccl.fetch(&super::folder()?)));
+    let problems = pytorch.chain(nccl).filter_map(Result::err);
+    problems.map(|error| format!("{error:#}")).collect()
 }
 
 /// The command that builds the stand-in into `out`. Further arguments go to the C compiler.
