@@ -9,8 +9,10 @@ PyTorch's own kernels do nothing on the stand-in GPU, so tensors are filled on t
   PER_HOST=N       NCCL takes each N ranks for a host
 """
 
+import ctypes
 import datetime
 import os
+import signal
 import sys
 
 import torch
@@ -23,6 +25,7 @@ STEPS = range(1, 11)
 BAD_STEP = int(os.environ.get("STEP", "5"))
 TIMEOUT = datetime.timedelta(seconds=int(os.environ.get("TIMEOUT", "600")))
 FOR_EVER = 1e6
+PR_SET_PDEATHSIG = 1
 
 
 def say(text: str) -> None:
@@ -38,10 +41,17 @@ def goes_wrong(case: str, step: int = BAD_STEP, rank: int = LAST) -> bool:
     return is_now
 
 
+def die_with_parent() -> None:
+    """torchrun gives each rank a session, so killing its process group would leave hung ones."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def join(cases: str, gpu: int = int(os.environ["LOCAL_RANK"])) -> torch.device:
     """Joins the job. `cases` is its usage, in which each case has a line."""
     if f"\n  {CASE} " not in cases:
         sys.exit(f"there is no case '{CASE}'\n{cases}")
+    die_with_parent()
+    os.register_at_fork(after_in_child=die_with_parent)
     if "PER_HOST" in os.environ:
         os.environ["NCCL_HOSTID"] = f"host{RANK // int(os.environ['PER_HOST'])}"
     if "OWN_GPU" in os.environ:

@@ -50,6 +50,7 @@ from common import (
 )
 
 COUNT = 262144
+IS_RESTARTED = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
 
 
 def load_batch() -> None:
@@ -68,7 +69,6 @@ def run_helpers() -> None:
 
 def prepare(step: int, gloo: dist.ProcessGroup | None) -> None:
     """The faults that come before a step's collectives."""
-    is_first_attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0"
     if goes_wrong("straggler", step):
         load_batch()
     elif goes_wrong("stopped", step):
@@ -77,7 +77,7 @@ def prepare(step: int, gloo: dist.ProcessGroup | None) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
     elif goes_wrong("raises", step):
         raise ValueError("bad sample")
-    elif is_first_attempt and goes_wrong("restart", step):
+    elif not IS_RESTARTED and goes_wrong("restart", step):
         os._exit(3)
     elif goes_wrong("gloo", step):
         dist.barrier(group=gloo)
@@ -120,6 +120,8 @@ def main() -> None:
     gloo = dist.new_group(backend="gloo") if CASE == "gloo" else None
     if goes_wrong("absent") or goes_wrong("absent-root", rank=0):
         load_batch()
+    if IS_RESTARTED and RANK == 0:
+        time.sleep(3)  # It reads the checkpoint.
     for step in STEPS:
         gradient = filled(COUNT, RANK + 1)
         prepare(step, gloo)
