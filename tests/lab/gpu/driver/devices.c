@@ -122,6 +122,6 @@ CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
 }
 
 CUresult cuCtxSynchronize(void) {
-    ENTER(CONTEXT);
+    ENTER(CONTEXT); TRY(forbid_any_capture());
     return await_context();
 }

@@ -4,13 +4,16 @@
 #include "../errors.h"
 #include <dlfcn.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
+#include <unistd.h>
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static atomic_ulong changes;
 static bool forked;
 __thread bool is_stream_thread;
+atomic_int fault;
 
 int lock(void) { return pthread_mutex_lock(&mutex); }
 void unlock(int *unused) { pthread_mutex_unlock(&mutex); }
@@ -49,15 +52,24 @@ void *copy_of(const void *bytes, size_t size) {
     return memcpy(copy, bytes, size);
 }
 
-/* STANDIN_FAIL=NAME:CODE[:N] */
+/* As a broken driver may, this leaves half a line on the program's output. */
+static void break_down(const char *call, bool crashes) {
+    dprintf(STDOUT_FILENO, "stand-in: %s", call);
+    if (crashes) signal(SIGSEGV, SIG_DFL), raise(SIGSEGV);
+    UNLOCKED(for (;;) pause());
+}
+
+/* STANDIN_FAIL=NAME:CODE[:N], where CODE is a number, `hang` or `crash` */
 static CUresult spoiled(const char *call) {
     static int uses;
     const char *value = getenv("STANDIN_FAIL");
-    char name[64];
-    int code, nth = 1;
-    if (!value || sscanf(value, "%63[^:]:%d:%d", name, &code, &nth) < 2) return OK;
+    char name[64], code[16];
+    int nth = 1;
+    if (!value || sscanf(value, "%63[^:]:%15[^:]:%d", name, code, &nth) < 2) return OK;
     size_t length = strcspn(call, "_");
-    return length == strlen(name) && !strncmp(call, name, length) && ++uses == nth ? code : OK;
+    if (length != strlen(name) || strncmp(call, name, length) || ++uses != nth) return OK;
+    if (!strcmp(code, "hang") || !strcmp(code, "crash")) break_down(name, !strcmp(code, "crash"));
+    return atoi(code);
 }
 
 CUresult refusal(const char *call, enum need need) {
@@ -65,7 +77,7 @@ CUresult refusal(const char *call, enum need need) {
     if (is_stream_thread) return CUDA_ERROR_NOT_PERMITTED;
     if (forked || (need >= STARTED && !started)) return CUDA_ERROR_NOT_INITIALIZED;
     if (need == CONTEXT && (!current || !current->users)) return CUDA_ERROR_INVALID_CONTEXT;
-    return need >= HEALTHY && current ? current->fault : OK;
+    return need >= HEALTHY ? fault : OK;
 }
 
 CUresult cuDriverGetVersion(int *version) {

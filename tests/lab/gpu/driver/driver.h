@@ -16,8 +16,8 @@
 enum need {
     ANY_TIME,
     STARTED, /* cuInit has succeeded, in this very process */
-    HEALTHY, /* and the current context, if there is one, has not faulted */
-    CONTEXT, /* and there is one */
+    HEALTHY, /* and no GPU of the process has faulted */
+    CONTEXT, /* and the thread has a context */
 };
 int lock(void);
 void unlock(int *unused);
@@ -34,12 +34,12 @@ long setting(const char *name, long otherwise);
 int strikes(const char *name, long *occasions, int otherwise);
 void *copy_of(const void *bytes, size_t size);
 extern __thread bool is_stream_thread;
+extern atomic_int fault; /* once set, it stays, and no GPU does more work for the process */
 
 /* devices.c */
 
 struct CUctx_st {
     int device, users;
-    atomic_int fault; /* once set, it stays, and the context does no more work */
     bool in_host_function;
     CUstream standard;
 };
@@ -73,13 +73,13 @@ struct CUstream_st {
     struct tips tips;
     CUstream next;
 };
-struct CUevent_st { CUcontext context; struct mark mark; double seconds; bool destroyed; struct tips tips; };
+struct CUevent_st { CUcontext context; struct mark mark; double seconds; bool is_timed, destroyed; struct tips tips; };
 
 CUstream new_stream(CUcontext, bool is_blocking);
 struct mark end_of(CUstream);
 bool reached(struct mark);
 void enqueue(CUstream, struct item);
-/* These wait on the caller's thread, and give the context's fault if there is one. */
+/* These wait on the caller's thread, and give the fault if there is one. */
 CUresult await(struct mark);
 CUresult await_context(void);
 
@@ -96,8 +96,12 @@ bool is_capturing(const struct tips *);
 CUresult capture(CUstream, struct item);
 CUresult capture_record(CUevent, CUstream);
 CUresult capture_wait(CUstream, CUevent);
-/* Refuses to wait for a stream under capture, which spoils the capture. */
-CUresult forbid_capture(CUstream);
+/* Each of these refuses what a capture forbids, and then invalidates that capture. */
+CUresult forbid_capture(CUstream);   /* a wait for a stream under capture, or what follows */
+CUresult forbid_implicit(CUstream);  /* a use of the default stream, while a blocking stream is captured */
+CUresult forbid_captured(CUevent);   /* a look at an event that was last recorded in a capture */
+CUresult forbid_any_capture(void);   /* a wait for the whole context */
+CUresult forbid_unsafe_call(void);   /* a call that no graph would repeat, unless the capture's mode or the thread's allows it */
 
 /* memory.c */
 

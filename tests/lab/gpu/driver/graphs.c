@@ -3,14 +3,18 @@
  * A node is an item of work and the nodes that it depends on, which are always older. A replay puts each item on a
  * stream of the graph's own, its lane, so branches run side by side. Nodes that were captured on one stream share a lane. */
 #include "driver.h"
+#include <unistd.h>
 
-struct CUgraphNode_st { struct item item; struct tips needs; CUstream lane; struct mark done; size_t index; };
+struct CUgraphNode_st { struct item item; struct tips needs; CUstream lane; struct mark done; size_t index; bool was_captured; };
 struct lane { const void *key; CUstream stream; struct lane *next; };
 struct CUuserObject_st { CUhostFn destroy; void *data; unsigned users; };
 struct holding { CUuserObject object; unsigned count; struct holding *next; };
 struct CUgraph_st {
     CUstream origin; /* until the capture ends */
-    bool invalidated;
+    CUstreamCaptureMode mode;
+    pid_t thread;
+    bool invalidated, has_blocking_stream;
+    CUgraph next_capture;
     cuuint64_t id;
     CUcontext context;
     struct tips all;
@@ -55,13 +59,23 @@ static CUgraphNode add_node(CUgraph graph, CUstream lane, struct item item, cons
 
 /* Capture */
 
+static CUgraph captures; /* those that have not ended */
+static __thread CUstreamCaptureMode thread_mode;
+
 bool is_capturing(const struct tips *tips) { return tips->graph && tips->graph->origin; }
 static CUresult check(CUgraph graph) { return graph->invalidated ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : OK; }
+static CUresult invalidate(CUgraph graph, CUresult error) { return graph->invalidated = true, error; }
+
+static void join(CUstream stream, CUgraph graph) {
+    set_tips(&stream->tips, graph, NULL, 0);
+    graph->has_blocking_stream |= stream->is_blocking;
+}
 
 CUresult capture(CUstream stream, struct item item) {
     struct tips *tips = &stream->tips;
     TRY(check(tips->graph));
     CUgraphNode node = add_node(tips->graph, lane_for(tips->graph, stream), item, tips->nodes, tips->count);
+    node->was_captured = true;
     set_tips(tips, tips->graph, &node, 1);
     return OK;
 }
@@ -73,41 +87,77 @@ CUresult capture_record(CUevent event, CUstream stream) {
 
 /* A stream that waits for a captured event joins the capture. */
 CUresult capture_wait(CUstream stream, CUevent event) {
-    if (!is_capturing(&stream->tips)) set_tips(&stream->tips, event->tips.graph, NULL, 0);
-    if (stream->tips.graph != event->tips.graph) return CUDA_ERROR_STREAM_CAPTURE_MERGE;
+    if (!is_capturing(&event->tips))
+        return event->mark.stream ? invalidate(stream->tips.graph, CUDA_ERROR_STREAM_CAPTURE_ISOLATION) : check(stream->tips.graph);
+    if (!is_capturing(&stream->tips)) join(stream, event->tips.graph);
+    if (stream->tips.graph != event->tips.graph)
+        return invalidate(event->tips.graph, invalidate(stream->tips.graph, CUDA_ERROR_STREAM_CAPTURE_MERGE));
     add_tips(&stream->tips, event->tips.nodes, event->tips.count);
     return check(stream->tips.graph);
 }
 
-CUresult forbid_capture(CUstream stream) {
-    if (!is_capturing(&stream->tips)) return OK;
-    stream->tips.graph->invalidated = true;
-    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+/* For the default stream, a capture that its work would have to wait for. */
+static CUgraph capture_behind(CUstream stream) {
+    for (CUgraph graph = captures; graph && stream == stream->context->standard; graph = graph->next_capture)
+        if (graph->context == stream->context && graph->has_blocking_stream) return graph;
+    return NULL;
 }
 
-static CUstreamCaptureStatus status_of(CUstream stream) {
-    if (!is_capturing(&stream->tips)) return CU_STREAM_CAPTURE_STATUS_NONE;
-    return stream->tips.graph->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+CUresult forbid_implicit(CUstream stream) {
+    return capture_behind(stream) ? invalidate(capture_behind(stream), CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) : OK;
+}
+
+CUresult forbid_capture(CUstream stream) {
+    return is_capturing(&stream->tips) ? invalidate(stream->tips.graph, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) : forbid_implicit(stream);
+}
+
+CUresult forbid_captured(CUevent event) { return event->tips.graph ? invalidate(event->tips.graph, CUDA_ERROR_CAPTURED_EVENT) : OK; }
+
+CUresult forbid_any_capture(void) {
+    for (CUgraph graph = captures; graph; graph = graph->next_capture)
+        if (graph->context == current) return invalidate(graph, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    return OK;
+}
+
+CUresult forbid_unsafe_call(void) {
+    for (CUgraph graph = captures; graph && thread_mode != CU_STREAM_CAPTURE_MODE_RELAXED; graph = graph->next_capture) {
+        bool are_global = graph->mode == CU_STREAM_CAPTURE_MODE_GLOBAL && thread_mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+        if (graph->thread == gettid() ? graph->mode != CU_STREAM_CAPTURE_MODE_RELAXED : are_global)
+            return invalidate(graph, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    }
+    return OK;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    CUstreamCaptureMode previous = thread_mode;
+    return thread_mode = *mode, *mode = previous, OK;
+}
+
+static CUresult status_of(CUstream stream, CUstreamCaptureStatus *status) {
+    *status = !is_capturing(&stream->tips)     ? CU_STREAM_CAPTURE_STATUS_NONE
+              : stream->tips.graph->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                                                : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    return capture_behind(stream) ? CUDA_ERROR_STREAM_CAPTURE_IMPLICIT : OK;
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
-    static cuuint64_t captures;
+    static cuuint64_t count;
     ENTER(CONTEXT); TRY(resolve(&stream));
     if (stream == stream->context->standard) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     if (is_capturing(&stream->tips)) return CUDA_ERROR_ILLEGAL_STATE;
-    set_tips(&stream->tips, NEW(struct CUgraph_st, stream, .id = ++captures, .context = stream->context, .users = 1), NULL, 0);
-    return OK;
+    captures = NEW(struct CUgraph_st, stream, mode, gettid(), .next_capture = captures, .id = ++count, .context = stream->context, .users = 1);
+    return join(stream, captures), OK;
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
     ENTER(CONTEXT); TRY(resolve(&stream));
-    return *status = status_of(stream), OK;
+    return status_of(stream, status);
 }
 
 CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
                                 const CUgraphNode **nodes, const CUgraphEdgeData **edges, size_t *count) {
-    ENTER(CONTEXT); TRY(resolve(&stream));
-    if ((*status = status_of(stream)) != CU_STREAM_CAPTURE_STATUS_ACTIVE) return OK;
+    ENTER(CONTEXT); TRY(resolve(&stream)); TRY(status_of(stream, status));
+    if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return OK;
     if (id) *id = stream->tips.graph->id;
     if (graph) *graph = stream->tips.graph;
     if (nodes) *nodes = stream->tips.nodes;
@@ -138,15 +188,32 @@ static void release(CUgraph graph) {
     announce_change();
 }
 
+/* Whether all the work that was captured leads to these tips. */
+static bool is_joined(const struct tips *tips) {
+    const struct tips *all = &tips->graph->all;
+    bool *leads = calloc(all->count + 1, sizeof *leads), joined = true;
+    for (size_t i = 0; i < tips->count; i++) leads[tips->nodes[i]->index] = true;
+    for (size_t i = all->count; i--;) {
+        CUgraphNode node = all->nodes[i];
+        for (size_t j = 0; leads[i] && j < node->needs.count; j++) leads[node->needs.nodes[j]->index] = true;
+        joined &= leads[i] || !node->was_captured;
+    }
+    return free(leads), joined;
+}
+
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *result) {
     ENTER(CONTEXT); TRY(resolve(&stream));
     if (!is_capturing(&stream->tips)) return CUDA_ERROR_ILLEGAL_STATE;
     CUgraph graph = stream->tips.graph;
     if (graph->origin != stream) return CUDA_ERROR_STREAM_CAPTURE_UNMATCHED;
+    if (graph->thread != gettid() && graph->mode != CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD;
+    CUresult error = check(graph) ?: is_joined(&stream->tips) ? OK : CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
+    CUgraph *link = &captures;
+    while (*link != graph) link = &(*link)->next_capture;
+    *link = graph->next_capture;
     graph->origin = NULL;
-    *result = graph->invalidated ? NULL : graph;
-    if (graph->invalidated) release(graph);
-    return check(graph);
+    if (error) release(graph);
+    return *result = error ? NULL : graph, error;
 }
 
 /* Nodes that are added by name, and objects that live as long as a graph */

@@ -83,7 +83,7 @@ static CUresult unmap(void *address, bool on_host) {
 }
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
-    ENTER(CONTEXT);
+    ENTER(CONTEXT); TRY(forbid_unsafe_call());
     return map(address, size, fresh(size, false), false);
 }
 

@@ -15,9 +15,8 @@ struct mark end_of(CUstream stream) { return (struct mark){stream, stream->queue
 bool reached(struct mark mark) { return !mark.stream || mark.stream->done >= mark.position; }
 
 CUresult await(struct mark mark) {
-    if (!mark.stream) return OK;
-    while (!reached(mark) && !mark.stream->context->fault) await_change(true);
-    return mark.stream->context->fault;
+    while (!reached(mark) && !fault) await_change(true);
+    return fault;
 }
 
 CUresult await_context(void) {
@@ -52,7 +51,7 @@ static void perform(const struct item *item, CUcontext context) {
     bool is_legal;
     switch (item->kind) {
     case WAIT:
-        while (!reached(item->mark) && !context->fault) await_change(false);
+        while (!reached(item->mark) && !fault) await_change(false);
         break;
     case RECORD:
         item->event->seconds = now();
@@ -71,8 +70,8 @@ static void perform(const struct item *item, CUcontext context) {
         context->in_host_function = false;
         break;
     case NCCL_KERNEL:
-        UNLOCKED(is_legal = kernel_run(item->owned, &context->fault));
-        if (!is_legal) context->fault = CUDA_ERROR_ILLEGAL_ADDRESS;
+        UNLOCKED(is_legal = kernel_run(item->owned, &fault));
+        if (!is_legal) fault = CUDA_ERROR_ILLEGAL_ADDRESS;
         break;
     case OTHER_KERNEL:
         if (item->function) UNLOCKED(item->function(item->target));
@@ -90,11 +89,11 @@ static void *serve(void *argument) {
         while (!stream->first && !stream->destroyed) await_change(false);
         struct item *item = stream->first;
         if (!item) return NULL;
-        if (item->spoiled.delay && !context->fault) UNLOCKED(usleep(item->spoiled.delay));
-        while (is_frozen(item) && !context->fault) UNLOCKED(usleep(10000));
-        while (item->spoiled.stuck && !context->fault) await_change(false);
-        if (!context->fault) context->fault = item->spoiled.fault;
-        if (!context->fault) perform(item, context);
+        if (item->spoiled.delay && !fault) UNLOCKED(usleep(item->spoiled.delay));
+        while (is_frozen(item) && !fault) UNLOCKED(usleep(10000));
+        while (item->spoiled.stuck && !fault) await_change(false);
+        if (!fault) fault = item->spoiled.fault;
+        if (!fault) perform(item, context);
         stream->first = item->next;
         stream->done++;
         free(item->owned);

@@ -11,15 +11,16 @@ CUresult resolve(CUstream *stream) {
         if (!current->standard) current->standard = new_stream(current, true);
         *stream = current->standard;
     }
-    return (*stream)->destroyed ? CUDA_ERROR_INVALID_HANDLE : (CUresult)(*stream)->context->fault;
+    return (*stream)->destroyed ? CUDA_ERROR_INVALID_HANDLE : OK;
 }
 
 static CUresult check(CUevent event) {
-    return !event || event->destroyed ? CUDA_ERROR_INVALID_HANDLE : (CUresult)event->context->fault;
+    return !event || event->destroyed ? CUDA_ERROR_INVALID_HANDLE : (CUresult)fault;
 }
 
 CUresult submit(CUstream stream, struct item item) {
     if (is_capturing(&stream->tips)) return capture(stream, item);
+    TRY(forbid_implicit(stream));
     enqueue(stream, item);
     return OK;
 }
@@ -62,7 +63,7 @@ CUresult cuStreamSynchronize(CUstream stream) {
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
     ENTER(CONTEXT); TRY(resolve(&stream)); TRY(check(event));
-    if (is_capturing(&event->tips) && !(flags & CU_EVENT_WAIT_EXTERNAL)) return capture_wait(stream, event);
+    if ((is_capturing(&event->tips) || is_capturing(&stream->tips)) && !(flags & CU_EVENT_WAIT_EXTERNAL)) return capture_wait(stream, event);
     return submit(stream, (struct item){WAIT, .mark = event->mark, .event = event});
 }
 
@@ -70,7 +71,7 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
     ENTER(CONTEXT);
-    return *event = NEW(struct CUevent_st, .context = current), OK;
+    return *event = NEW(struct CUevent_st, .context = current, .is_timed = !(flags & CU_EVENT_DISABLE_TIMING)), OK;
 }
 
 CUresult cuEventDestroy(CUevent event) {
@@ -97,8 +98,7 @@ CUresult cuEventRecordWithFlags(CUevent event, CUstream stream, unsigned flags) 
 }
 
 static CUresult query(CUevent event) {
-    TRY(check(event));
-    if (is_capturing(&event->tips)) return CUDA_ERROR_CAPTURED_EVENT;
+    TRY(check(event)); TRY(forbid_captured(event));
     return reached(event->mark) ? OK : CUDA_ERROR_NOT_READY;
 }
 
@@ -114,7 +114,9 @@ CUresult cuEventSynchronize(CUevent event) {
 }
 
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
-    ENTER(STARTED); TRY(query(start)); TRY(query(end));
+    ENTER(STARTED); TRY(check(start)); TRY(check(end));
+    if (!start->is_timed || !end->is_timed || !start->mark.stream || !end->mark.stream) return CUDA_ERROR_INVALID_HANDLE;
+    TRY(query(start)); TRY(query(end));
     return *milliseconds = 1000 * (end->seconds - start->seconds), OK;
 }
 

@@ -8,7 +8,9 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) { retu
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
     return DRIVER(cuStreamIsCapturing(stream, (CUstreamCaptureStatus *)status));
 }
-cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) { return OK; }
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {
+    return note(cuThreadExchangeStreamCaptureMode((CUstreamCaptureMode *)mode));
+}
 
 /* CUDA 13 gave these three an argument for the edges' data, of which the stand-in has none. */
 #if CUDART_VERSION >= 13000
