@@ -4,7 +4,10 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, value_parser};
 
-use crate::commands::{check, compare, diff, explain, export, manual, reference, rules, snapshot};
+use crate::{
+    commands::{check, compare, diff, explain, export, manual, reference, rules, snapshot},
+    trace::secrets::Scrubber,
+};
 
 const CALLS: &str = "Which calls";
 const EXAMPLES: &str = "\
@@ -76,6 +79,8 @@ pub struct Trace {
     pub ring: Option<u64>,
     #[command(flatten)]
     pub access: crate::outfile::Access,
+    #[command(flatten)]
+    pub secrets: Secrets,
     /// Show the live lines as trace records; with --quiet, the report as one object
     #[arg(long)]
     pub json: bool,
@@ -117,6 +122,20 @@ pub struct Trace {
     /// Start this command and trace it from its first call
     #[arg(last = true, value_name = "COMMAND")]
     pub job: Vec<OsString>,
+}
+
+// The option of each command that records a job. A doc comment would become the command's description.
+#[derive(Clone, Copy, Args)]
+pub struct Secrets {
+    /// Keep whole command lines, and the values of unknown NCCL_ and CUDA_ variables; they may hold secrets
+    #[arg(long)]
+    full_command_line: bool,
+}
+
+impl Secrets {
+    pub fn scrubber(self) -> Scrubber {
+        Scrubber::new(self.full_command_line)
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]

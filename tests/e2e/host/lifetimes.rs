@@ -106,7 +106,7 @@ fn by_a_stranger(scratch: &Scratch) -> Result<()> {
 
 fn within_the_job(scratch: &Scratch) -> Result<()> {
     let script = r#"
-        "$IBTRACE" -o trace.jsonl -- sh -ec '
+        "$IBTRACE" -o trace.jsonl --full-command-line -- sh -ec '
             eval "$AS_5000"
             as_5000 cuInit
             as_5000 cuEventQuery'"#;

@@ -57,7 +57,7 @@ fn cases(scratch: &Scratch, part: usize) -> Result<()> {
     let script = r###"set -e; for case; do echo "## $case"; "$0" "$case"; done"###;
     let mut job = Command::new("bash");
     job.args(["-c", script]).arg(lab("bin/faults"));
-    let run = Run::job(scratch, job.args(untraced.keys()))?;
+    let run = Run::job_with(scratch, &["--full-command-line"], job.args(untraced.keys()))?;
     ensure!(run.live.status.success(), "{}", run.live);
 
     let printed = by_case(&run.live.stdout);

@@ -10,6 +10,7 @@ use super::{
     },
     scene::Scene,
 };
+use crate::trace::secrets::{ON_COMMAND_LINE, command_line::parts};
 
 /// The ports that torchrun's two kinds of rendezvous take by default.
 const STORE_PORTS: [u16; 2] = [29400, 29500];
@@ -40,7 +41,7 @@ impl Meeting<'_> {
         let is_given = |wanted: &str| {
             given
                 .clone()
-                .any(|word| word.split([':', '=']).any(|part| part == wanted))
+                .any(|word| parts(word).any(|part| part == wanted))
         };
         let port = self
             .target()
@@ -54,7 +55,9 @@ impl Meeting<'_> {
                 .any(|word| word.contains("torchrun") || word.contains("torch.distributed"));
         port.is_some_and(|port| {
             STORE_PORTS.contains(&port) || (takes_part && is_given(&port.to_string()))
-        }) || (takes_part && call.text("node").is_some_and(is_given))
+        }) || (takes_part
+            && (call.text("node").is_some_and(is_given)
+                || call.object.contains_key(ON_COMMAND_LINE)))
     }
 
     /// Whether the job was told that it has other nodes.

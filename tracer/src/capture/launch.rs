@@ -23,6 +23,7 @@ use crate::host::{
     inherited,
     invoker::{Invoker, Limits},
 };
+use crate::trace::secrets::command_line;
 
 /// The command, and the state that ibtrace was given and the job must get.
 pub struct Job {
@@ -35,7 +36,7 @@ pub struct Job {
 #[derive(Debug, thiserror::Error)]
 #[error("cannot run {program:?} (check its path and permissions): {cause}")]
 pub struct CannotRun {
-    program: OsString,
+    program: String,
     cause: io::Error,
 }
 
@@ -58,6 +59,7 @@ impl Job {
     ) -> anyhow::Result<(Child, T)> {
         let (mut ours, theirs) = UnixStream::pair()?;
         let program = self.command.first().cloned().unwrap_or_default();
+        let program = command_line::program(&program.to_string_lossy());
         let mut command = self.into_command(theirs, ours.as_raw_fd());
         // `spawn` returns only after the exec. Dropping the command then closes our copy of `theirs`.
         let spawner = thread::Builder::new().spawn(move || command.spawn())?;

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     analysis::diff::Comparison,
     capture,
-    cli::{Cli, Trace},
+    cli::{Cli, Secrets, Trace},
     output::{
         self, html,
         terminal::{Stream, status},
@@ -42,6 +42,8 @@ pub struct Options {
     as_root: bool,
     #[command(flatten)]
     form: Form,
+    #[command(flatten)]
+    secrets: Secrets,
     /// The job. With --json or --html, its standard output goes to standard error
     #[arg(last = true, required = true, value_name = "COMMAND")]
     job: Vec<OsString>,
@@ -53,6 +55,7 @@ impl Options {
         let words = ["ibtrace", "--quiet", "--"].map(OsString::from);
         let mut tracing = Cli::try_parse_from(words.iter().chain(job))?.trace;
         tracing.access = self.form.access;
+        tracing.secrets = self.secrets;
         tracing.data_path = self.data_path;
         tracing.output = self.output.as_ref().map(|folder| folder.join(file));
         Ok(tracing)

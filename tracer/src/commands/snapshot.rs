@@ -9,7 +9,7 @@ use super::trace::{find_process, header};
 use crate::{
     analysis::Analysis,
     capture::{self, snapshot},
-    cli::duration,
+    cli::{Secrets, duration},
     host::{cgroup::Cgroup, clock},
     outfile::Access,
     output::{live, terminal::Stream},
@@ -33,6 +33,8 @@ pub struct Options {
     pub output: Option<PathBuf>,
     #[command(flatten)]
     pub access: Access,
+    #[command(flatten)]
+    pub secrets: Secrets,
     /// Print the report as one JSON object
     #[arg(long)]
     pub json: bool,
@@ -65,6 +67,7 @@ pub fn run(options: &Options) -> Result<u8> {
         reason: Ending::Duration,
         command: None,
     }));
+    options.secrets.scrubber().scrub_all(&mut records);
 
     let (mut analysis, mut listing) = (Analysis::default(), String::new());
     for record in &mut records {

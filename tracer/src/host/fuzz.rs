@@ -133,11 +133,13 @@ fn check_text(input: &[u8]) -> bool {
         .iter()
         .map(|it| if *it == b'|' { 0 } else { *it })
         .collect();
-    let command = process::kept_command(&list).join("\0");
-    assert!(
-        command.len() <= process::MAX_COMMAND_BYTES,
-        "a command is too long"
-    );
+    let words = process::words_in(&list, Default::default);
+    let masked = secrets::command_line::mask(&words);
+    assert!(masked.len() == words.len(), "a word is lost");
+    // Whatever stands before it, the value of an option that nobody knows is masked.
+    let extended = [&words[..], &["t", "--new", "x7Kq"].map(String::from)].concat();
+    let last = secrets::command_line::mask(&extended).pop();
+    assert!(last.is_some_and(|it| it == "***"), "a value shows");
     let mut settings = BTreeMap::new();
     nccl_conf::add(&mut settings, "nccl.conf", &text);
     let variables = process::kept_variables(process::variables_in(&list));

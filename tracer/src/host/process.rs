@@ -10,37 +10,12 @@ use std::{
 };
 
 use super::clock;
-use crate::trace::{Process, secrets};
+use crate::trace::{
+    Process,
+    secrets::{mask_text, variables::is_kept},
+};
 
-/// Variables are kept only by this list, since the others may hold secrets.
-const KEPT_PREFIXES: &[&str] = &[
-    "NCCL_",
-    "TORCH_NCCL_",
-    "CUDA_",
-    "OMPI_COMM_WORLD_",
-    "RDMAV_",
-];
-const KEPT_NAMES: &[&str] = &[
-    "RANK",
-    "LOCAL_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "TORCHELASTIC_RUN_ID",
-    "SLURM_JOB_ID",
-    "SLURM_STEP_ID",
-    "SLURM_PROCID",
-    "SLURM_LOCALID",
-    "SLURM_NTASKS",
-    "SLURM_STEP_NUM_NODES",
-    "GLOO_SOCKET_IFNAME",
-    "PYTORCH_CUDA_ALLOC_CONF",
-    "IBV_FORK_SAFE",
-    "LD_LIBRARY_PATH",
-    "LD_PRELOAD",
-];
-pub(super) const MAX_COMMAND_BYTES: usize = 4096;
+const MAX_COMMAND_BYTES: usize = 8192;
 /// Of all kept variables together, so that no process can make its record too long to be read.
 const MAX_VARIABLE_BYTES: usize = 256 << 10;
 /// More than `execve` takes. With `prctl` a process can declare any of its memory to be its variables.
@@ -168,19 +143,9 @@ pub(super) fn variables_in(bytes: &[u8]) -> Vec<(OsString, OsString)> {
     bytes.split(|byte| *byte == 0).filter_map(split).collect()
 }
 
-pub fn is_kept(name: &str) -> bool {
-    let listed =
-        KEPT_NAMES.contains(&name) || KEPT_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
-    listed && !secrets::is_secret(name, "")
-}
-
-/// The `process` record, with whatever can still be read through the thread `tid`.
+/// The `process` record, with whatever can still be read through the thread `tid`. It may hold
+/// secrets until it has been through a [`crate::trace::secrets::Scrubber`].
 pub fn describe(pid: u32, tid: u32, ancestors: Vec<u32>) -> Process {
-    let mut command = Vec::new();
-    let _ = fs::File::open(format!("/proc/{tid}/cmdline")).and_then(|file| {
-        file.take(2 * MAX_COMMAND_BYTES as u64)
-            .read_to_end(&mut command)
-    });
     Process {
         time: clock::now(),
         pid,
@@ -189,22 +154,35 @@ pub fn describe(pid: u32, tid: u32, ancestors: Vec<u32>) -> Process {
             .and_then(|status| status.number("PPid"))
             .unwrap_or(0),
         ancestors,
-        command: kept_command(&command),
+        command: command(tid),
         env: kept_variables(environment(tid).unwrap_or_default()),
     }
 }
 
-/// It is cut only after it has been masked, since the start of a secret may not look like one.
-pub(super) fn kept_command(line: &[u8]) -> Vec<String> {
+/// The start of the command line.
+pub fn command(tid: u32) -> Vec<String> {
+    let mut line = Vec::new();
+    let _ = fs::File::open(format!("/proc/{tid}/cmdline"))
+        .and_then(|file| file.take(MAX_COMMAND_BYTES as u64).read_to_end(&mut line));
+    words_in(&line, || {
+        fs::read_link(format!("/proc/{tid}/exe")).unwrap_or_default()
+    })
+}
+
+/// A process that has set its title has all its words in the first, which is then taken apart.
+pub(super) fn words_in(line: &[u8], program: impl FnOnce() -> PathBuf) -> Vec<String> {
     let line = String::from_utf8_lossy(line);
-    let words: Vec<_> = line.split_terminator('\0').map(String::from).collect();
-    let masked = secrets::mask_command(&words).join("\0");
-    let start = &masked[..masked.floor_char_boundary(MAX_COMMAND_BYTES)];
-    start
-        .split('\0')
-        .take(words.len())
-        .map(String::from)
-        .collect()
+    let (first, rest) = line.split_once('\0').unwrap_or((&line, ""));
+    let rest = Some(rest).filter(|rest| rest.bytes().any(|byte| byte != 0));
+    let is_title = first.rfind(' ').is_some_and(|space| {
+        let start = first[..=space].trim_start_matches(['.', '/']);
+        let is_path = rest.is_some() && first.starts_with(['.', '/']);
+        !is_path && !program().to_string_lossy().contains(start)
+    });
+    let first = first.split(|letter| is_title && letter == ' ');
+    let rest = rest.into_iter().flat_map(|it| it.split_terminator('\0'));
+    let words = first.filter(|_| !line.is_empty()).chain(rest);
+    words.map(String::from).collect()
 }
 
 pub(super) fn kept_variables(all: Vec<(OsString, OsString)>) -> BTreeMap<String, String> {
@@ -212,7 +190,7 @@ pub(super) fn kept_variables(all: Vec<(OsString, OsString)>) -> BTreeMap<String,
     let keep = |(name, value): (OsString, OsString)| {
         let name = name.into_string().ok().filter(|name| is_kept(name))?;
         room = room.checked_sub(name.len() + value.len())?;
-        let value = secrets::mask_text(&value.to_string_lossy()).into();
+        let value = mask_text(&value.to_string_lossy()).into();
         Some((name, value))
     };
     all.into_iter().filter_map(keep).collect()
@@ -223,12 +201,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn secrets_are_not_kept() {
-        for name in ["NCCL_IB_PKEY", "RANK", "OMPI_COMM_WORLD_RANK"] {
-            assert!(is_kept(name), "{name}");
-        }
-        for name in ["HF_TOKEN", "NCCL_AUTH_TOKEN", "NCCL_API_KEY", "HOME"] {
-            assert!(!is_kept(name), "{name}");
+    fn a_title_is_taken_apart_and_a_path_with_spaces_is_not() {
+        for (line, words) in [
+            ("", &[][..]),
+            ("t\0a b\0\0", &["t", "a b", ""]),
+            ("worker 1 --hf a\0\0\0", &["worker", "1", "--hf", "a"]),
+            ("/my env/bin/python\0", &["/my env/bin/python"]),
+            ("/my env/bin/python a\0", &["/my", "env/bin/python", "a"]),
+            ("./a link\0a\0", &["./a link", "a"]),
+        ] {
+            let program = || "/my env/bin/python3.12".into();
+            assert_eq!(words_in(line.as_bytes(), program), words);
         }
     }
 }

@@ -41,7 +41,8 @@ pub struct Call {
     #[serde(default)]
     pub args: Named,
     /// What the object that the call acts on or makes says of itself: `device`, `qp_num`, the
-    /// `state` before the call, keys.
+    /// `state` before the call, keys. `on_command_line` marks a look-up or a connect whose host or
+    /// port stood in a masked word of the command line.
     #[serde(default, skip_serializing_if = "Named::is_empty")]
     pub object: Named,
     /// An integer, or a pointer as a string; null if there is none, or it was not seen.

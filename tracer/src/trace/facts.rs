@@ -55,6 +55,7 @@ pub struct Process {
     pub ppid: u32,
     /// Its ancestors within the job, the nearest first.
     pub ancestors: Vec<u32>,
+    /// Unless `--full-command-line` was given, `***` stands for all that is not known to be harmless.
     pub command: Vec<String>,
     /// The variables that name its rank or steer its libraries, as they were at exec.
     pub env: BTreeMap<String, String>,

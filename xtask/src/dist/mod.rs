@@ -24,8 +24,9 @@ const PACKAGES: &[Package] = &[
 ];
 
 /// What is copied from the checkout, and to which folder under the prefix.
-const FILES: [(&str, &str); 8] = [
+const FILES: [(&str, &str); 9] = [
     ("README.md", "share/doc/ibtrace"),
+    ("CHANGELOG.md", "share/doc/ibtrace"),
     ("LICENSE-APACHE", "share/doc/ibtrace"),
     ("LICENSE-MIT", "share/doc/ibtrace"),
     ("tracer-ebpf/LICENSE-GPL2", "share/doc/ibtrace/tracer-ebpf"),

@@ -1,5 +1,6 @@
 //! How traces are written, shared and read.
 
+mod command_lines;
 mod files;
 mod kept;
 mod limits;
@@ -20,6 +21,7 @@ const HEADER: &str = r#"{"type":"header","format":1,"time":"2026-01-01T00:00:00Z
 
 pub fn tests() -> Vec<Test> {
     let groups = [
+        group("command_lines", command_lines::tests()),
         group("files", files::tests()),
         group("kept", kept::tests()),
         group("limits", limits::tests()),

@@ -50,7 +50,7 @@ fn secrets(scratch: &Scratch) -> Result<()> {
     job.envs([
         ("AWS_REGION", "hunter2"),
         ("NCCL_AUTH", "hunter2"),
-        ("NCCL_B", "token=hunter2"),
+        ("NCCL_B_FILE", "token=hunter2"),
         ("NCCL_CONF_FILE", "nccl.conf"),
     ]);
     let mut job = job::start(scratch, "job", &mut job)?;
@@ -61,9 +61,9 @@ fn secrets(scratch: &Scratch) -> Result<()> {
         ensure!(!text.contains("hunter2"), "{text}");
     }
     for masked in [
-        "HF_TOKEN=*** ./caller",
+        r#""bash","-c","***""#,
         r#""--wandb-key","***","--lr","3""#,
-        r#""NCCL_B":"token=***""#,
+        r#""NCCL_B_FILE":"token=***""#,
     ] {
         ensure!(stored.contains(masked), "no {masked} in {stored}");
     }

@@ -97,7 +97,7 @@ fn at_the_failure(scratch: &Scratch) -> Result<()> {
     let mut job = Command::new("sh");
     let script = "for case in dev_denied cgroup_object no_provider link_down; do $0 $case; done";
     job.args(["-c", script]).arg(lab("bin/faults"));
-    let trace = Run::job_with(scratch, &["--data-path"], &job)?.trace;
+    let trace = Run::job_with(scratch, &["--data-path", "--full-command-line"], &job)?.trace;
     let of = |case: &str| {
         let is_case = |process: &&Value| process["command"][1] == case;
         let pid = &trace

@@ -15,7 +15,7 @@ use crate::{
     analysis::Analysis,
     cli::duration,
     host::clock,
-    trace::{End, Ending, Mode, Record},
+    trace::{End, Ending, Mode, Record, secrets::Scrubber},
 };
 
 const LONGEST: Duration = Duration::from_secs(3600);
@@ -52,6 +52,7 @@ pub fn run(options: &Options) -> Result<u8> {
         reason: Ending::JobExited,
         command: None,
     }));
+    Scrubber::default().scrub_all(&mut records);
     if let Some(mut file) = file {
         records.iter().try_for_each(|record| file.write(record))?;
         file.finish()?;

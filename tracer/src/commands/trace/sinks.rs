@@ -21,10 +21,11 @@ use crate::{
         ring::Store,
         terminal::{Painter, Stream, status},
     },
-    trace::Record,
+    trace::{Record, secrets::Scrubber},
 };
 
 pub struct Sinks {
+    scrubber: Scrubber,
     file: Option<Store>,
     /// `None` once it cannot be written.
     stream: Option<Stream>,
@@ -59,6 +60,7 @@ impl Sinks {
             )
         });
         Ok(Self {
+            scrubber: options.secrets.scrubber(),
             file: file.transpose()?,
             stream: Some(stream),
             painter: stream.painter(),
@@ -89,8 +91,9 @@ impl Sinks {
         self.failed || (self.stream.is_none() && !is_kept)
     }
 
-    pub fn take(&mut self, records: Vec<Record>) {
+    pub fn take(&mut self, mut records: Vec<Record>) {
         if !records.is_empty() {
+            self.scrubber.scrub_all(&mut records);
             self.store(|file| {
                 records
                     .iter()

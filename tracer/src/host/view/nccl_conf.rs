@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::{Root, known};
-use crate::{
-    host::process::is_kept,
-    trace::{secrets::mask_text, surroundings::FileSetting},
+use crate::trace::{
+    secrets::{mask_text, variables::is_kept},
+    surroundings::FileSetting,
 };
 
 const MAX_BYTES: u64 = 64 << 10;

@@ -15,7 +15,10 @@ use names::Names;
 use serde_json::{Map, Value};
 use text::Unknown;
 
-use super::{Record, reader, secrets};
+use super::{
+    Record, reader,
+    secrets::{self, Scrubber},
+};
 
 /// Fields that hold a constant of ibtrace, of a library or of the kernel.
 const CONSTANTS: &[&str] = &[
@@ -80,12 +83,15 @@ pub struct Redactor {
 }
 
 /// A redactor that has learnt all that it will.
-pub struct Filter(Redactor);
+pub struct Filter(Redactor, Scrubber);
 
 impl Filter {
     /// `None` for a finding, which is to be derived anew from the redacted records.
     pub fn apply(&mut self, record: &Record) -> Option<Record> {
-        reader::record(&serde_json::to_vec(&self.0.redacted(record)).ok()?)
+        // It may be from an earlier version, or have been stored with --full-command-line.
+        let mut record = record.clone();
+        self.1.scrub(&mut record);
+        reader::record(&serde_json::to_vec(&self.0.redacted(&record)).ok()?)
     }
 }
 
@@ -96,7 +102,7 @@ impl Redactor {
 
     pub fn into_filter(mut self) -> Filter {
         self.names.seal();
-        Filter(self)
+        Filter(self, Scrubber::default())
     }
 
     fn redacted(&mut self, record: &Record) -> Value {
@@ -197,7 +203,6 @@ impl Redactor {
             .filter_map(Value::as_str)
             .map(String::from)
             .collect();
-        let old = secrets::mask_command(&old);
         // What is given as a host here is one wherever else it stands.
         let parts: Vec<_> = old.iter().flat_map(|word| word.split([' ', '='])).collect();
         for pair in parts.windows(2) {

@@ -19,7 +19,7 @@ fn read(text: &str) -> Vec<Record> {
     records
 }
 
-/// Alike word for word, but for stand-ins, each of which has a digit.
+/// Alike word for word, but for command lines, and for stand-ins, each of which has a digit.
 fn compare(old: &Value, new: &Value) {
     match (old, new) {
         (Value::String(old), Value::String(new)) => {
@@ -32,7 +32,8 @@ fn compare(old: &Value, new: &Value) {
             old.iter().zip(new).for_each(|(old, new)| compare(old, new));
         }
         (Value::Object(old), Value::Object(new)) if old.len() == new.len() => {
-            old.iter().for_each(|(name, old)| compare(old, &new[name]));
+            let others = old.iter().filter(|(name, _)| *name != "command");
+            others.for_each(|(name, old)| compare(old, &new[name]));
         }
         _ => assert_eq!(old, new, "redaction changes the report"),
     }

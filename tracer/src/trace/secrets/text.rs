@@ -1,10 +1,11 @@
-//! Masks what looks like a secret. To mask too much costs less than to mask too little.
+//! Masks what looks like a secret in free text. To mask too much costs less than to mask too little.
 
 use std::{borrow::Cow, ops::Range, sync::LazyLock};
 
 use regex::Regex;
 
-const MASK: &str = "***";
+use super::MASK;
+
 /// A name that holds one of these is a secret's.
 const SURE: [&str; 7] = [
     "secret",
@@ -31,7 +32,7 @@ const WORDS: [&str; 12] = [
     "jwt",
 ];
 
-fn pattern(text: &str) -> Regex {
+pub(super) fn pattern(text: &str) -> Regex {
     Regex::new(text).expect("the tests compile each pattern")
 }
 
@@ -39,9 +40,8 @@ fn pattern(text: &str) -> Regex {
 static SUSPECT: LazyLock<Regex> =
     LazyLock::new(|| pattern(&format!("(?i-u){}|{}", SURE.join("|"), WORDS.join("|"))));
 /// A name, and what stands between it and its value.
-static NAMED: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r#"(?-u)([\w.-]+)(\\?["']?\s*[=:]\s*|\\?["'],\s*| set by environment to |\s+)"#)
-});
+static NAMED: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r#"(?-u)([\w.-]+)(\\?["']?\s*[=:]\s*| set by environment to |\s+)"#));
 /// A word of the shell, or a scheme of HTTP with its word.
 static VALUE: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
@@ -55,6 +55,9 @@ static SHAPES: LazyLock<Regex> = LazyLock::new(|| {
         ://[^\s/:@]*:([^\s/]+|[0-9]*[^\s/0-9]\S*)@
       | ://[^\s/:@]*:([0-9]*[^\s/0-9][^\s/@]*)\ \.\.\.$
       | ://([A-Za-z0-9_-]{16,})@
+      # A command line, as Python shows one that has failed: as text, or as a list with an option.
+      | (?:CalledProcessError|TimeoutExpired):\ Command\ '(.*?)(?:'\ (?:returned|died|timed\ out)|$)
+      | (\[(?:['\x22][^'\x22]*['\x22],\ )+['\x22]-.*?(?:['\x22]\]|$))
       | ://hooks\.slack\.com/(\S+)
       | (?-u:\b)(?:[Bb]earer|login(?:\ --\S+)*)\ +([A-Za-z0-9_.~+/=-]{16,})
       | (?:^|\s)(?:-u|--user)[\ =]['\x22]?[^\s:]+:([0-9]*[^\s0-9]\S*)
@@ -111,11 +114,6 @@ fn named(text: &str) -> Vec<Range<usize>> {
         }
         let names_a_value = match between.trim() {
             "" => name.starts_with('-') && !text[start..].starts_with("--"),
-            // A command as a list, as Python shows one that has failed.
-            listed if listed.ends_with(',') => {
-                let next = text[start..].trim_start_matches(['\\', '"', '\'']);
-                name.starts_with('-') && !next.starts_with("--")
-            }
             // Prose has `KeyError: `, `the key: ` and `forward pass: `, and C++ has `Auth::`.
             ":" => {
                 let last = words(name).pop().filter(|last| is_secret(last, ""));
@@ -160,7 +158,7 @@ fn cover(text: &str, mut secrets: Vec<Range<usize>>) -> Cow<'_, str> {
     (masked + &text[done..]).into()
 }
 
-/// For a line of a log, or a script.
+/// For a line of a log.
 pub fn mask_text(text: &str) -> Cow<'_, str> {
     cover(text, secrets(text))
 }
@@ -172,38 +170,6 @@ pub fn mask_value(name: &str, value: &str) -> String {
     } else {
         mask_text(value).into()
     }
-}
-
-/// For a command line, in which a value is a whole word, whatever spaces it holds.
-pub fn mask_command(command: &[String]) -> Vec<String> {
-    let is_name = |name: &str| {
-        let is_fit = |letter: char| letter.is_ascii_alphanumeric() || "_.-+".contains(letter);
-        name.chars().all(is_fit)
-    };
-    let mask = |(at, word): (usize, &String)| {
-        let before = at.checked_sub(1).map_or("", |at| &command[at]);
-        let is_option = before.starts_with('-') && is_name(before);
-        if is_option && !word.starts_with("--") && is_secret(before, word) {
-            return MASK.into();
-        }
-        let is_script =
-            is_option && (before.ends_with('c') && before.len() < 6 || before == "--wrap");
-        let assigned = word.split_once('=').filter(|_| !is_script);
-        if let Some((name, _)) =
-            assigned.filter(|(name, value)| is_name(name) && is_secret(name, value))
-        {
-            return format!("{name}={MASK}");
-        }
-        // Some shapes begin a word or two earlier, as in `wandb login KEY`.
-        let lead = command[at.saturating_sub(2)..at].join(" ") + " ";
-        let both = format!("{lead}{word}");
-        let shapes = SHAPES.captures_iter(&both).filter_map(|groups| {
-            let secret = groups.iter().skip(1).flatten().next()?;
-            Some(secret.start().checked_sub(lead.len())?..secret.end() - lead.len())
-        });
-        cover(word, shapes.chain(secrets(word)).collect()).into()
-    };
-    command.iter().enumerate().map(mask).collect()
 }
 
 #[cfg(test)]
@@ -238,9 +204,14 @@ mod tests {
             ("--password 'a b' x", "--password *** x"),
             ("--password 1234", "--password ***"),
             (
-                "Command '['t.py', '--api-key', 'a b', '--lr', '3']' returned",
-                "Command '['t.py', '--api-key', *** '--lr', '3']' returned",
+                "CalledProcessError: Command 't.py --hf a' returned 1",
+                "CalledProcessError: Command '***' returned 1",
             ),
+            (
+                "['t.py', '--hf', 'a b', '--lr', '3'] exits with 1",
+                "*** exits with 1",
+            ),
+            ("cmd = ['t.py', '--hf', 'a ...", "cmd = ***"),
             (r#"export DB_PASS="a \" b"; run"#, "export DB_PASS=*** run"),
             ("--env=authToken=abc", "--env=authToken=***"),
             (
@@ -269,33 +240,12 @@ mod tests {
         for text in [
             "--max-tokens 512 --tokenizer gpt2 --pad-token-id 0 --num-key-value-heads=8",
             "--use-auth-token --lr 3 NCCL_IB_PKEY=0x8001 PWD=/a rkey=0x12",
-            "['--use-auth-token', '--lr', '3'] ['query', 'key', 'value']",
+            "['query', 'key', 'value']",
             "KeyError: 'loss' in the forward pass: step 3",
             "retrieving ncclUniqueId from [0] via c10d key-value store by key '0', but",
             "tcp://node1:29500 https://host:8080/a@b docker run -u 1000:1000 task-0123456789abcdefgh",
         ] {
             assert_eq!(mask_text(text), text);
-        }
-    }
-
-    #[test]
-    fn a_word_of_a_command_is_masked_whole_unless_it_is_a_script() {
-        let key = "0f".repeat(20);
-        for (command, masked) in [
-            (
-                "t|--token|a b|--secret=c d|x",
-                "t|--token|***|--secret=***|x",
-            ),
-            ("env|API_KEY=a b|t", "env|API_KEY=***|t"),
-            (
-                "sh|-ec|KEY=a torchrun --token b",
-                "sh|-ec|KEY=*** torchrun --token ***",
-            ),
-            (&format!("wandb|login|{key}"), "wandb|login|***"),
-            ("sshpass|-p|abc|ssh|-p|22", "sshpass|-p|***|ssh|-p|22"),
-        ] {
-            let words: Vec<_> = command.split('|').map(String::from).collect();
-            assert_eq!(mask_command(&words).join("|"), masked);
         }
     }
 }
