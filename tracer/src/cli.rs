@@ -79,6 +79,9 @@ pub struct Trace {
     pub ring: Option<u64>,
     #[command(flatten)]
     pub access: crate::outfile::Access,
+    /// The memory that the trace and the live lines may each take while their reader or disk is behind
+    #[arg(long, value_name = "SIZE", default_value = "64M", value_parser = backlog)]
+    pub backlog: usize,
     #[command(flatten)]
     pub secrets: Secrets,
     /// Show the live lines as trace records; with --quiet, the report as one object
@@ -160,6 +163,10 @@ fn budget(text: &str) -> Result<Budget, String> {
         Ok(percent) if percent > 0.0 && percent <= 100.0 => Ok(Budget(Some(percent / 100.0))),
         _ => Err("give a percentage above 0 and up to 100, such as 0.5, or `off`".into()),
     }
+}
+
+fn backlog(text: &str) -> Result<usize, String> {
+    crate::output::ring::size(text).map(|bytes| bytes.try_into().unwrap_or(usize::MAX))
 }
 
 fn stall(text: &str) -> Result<Duration, String> {

@@ -65,11 +65,13 @@ pub fn main() -> ExitCode {
         Some(Command::Manual(options)) => commands::manual::pages(options),
         Some(Command::Schema) => commands::print(&trace::schema()).map(|()| exit::DONE),
     };
-    ExitCode::from(outcome.unwrap_or_else(|error| {
+    let code = outcome.unwrap_or_else(|error| {
         output::terminal::status(format!("{error:#}"));
         error.downcast_ref().map_or(
             exit::failure(!cli.trace.job.is_empty()),
             CannotRun::exit_code,
         )
-    }))
+    });
+    commands::trace::wait_for_status();
+    code.into()
 }

@@ -35,6 +35,7 @@ mod rendezvous;
 mod runs;
 mod schema;
 mod signals;
+mod slow_readers;
 pub mod snapshot;
 mod stacks;
 mod steps;
@@ -78,6 +79,7 @@ pub fn tests() -> Vec<Test> {
         group("rendezvous", rendezvous::tests()),
         group("schema", schema::tests()),
         group("signals", signals::tests()),
+        group("slow_readers", slow_readers::tests()),
         group("stacks", stacks::tests()),
         group("torchrun", torchrun::tests()),
         group("transparency", transparency::tests()),

@@ -167,12 +167,8 @@ impl Loaded {
         })
     }
 
-    /// Starts `job`. `ready` is called when the probes are live, just before the job runs.
-    pub fn launch(
-        self,
-        job: Job,
-        ready: impl FnOnce() -> Result<()>,
-    ) -> Result<(Child, (Capture, SignalWatch))> {
+    /// Starts `job`, with the probes live before it runs.
+    pub fn launch(self, job: Job) -> Result<(Child, (Capture, SignalWatch))> {
         let Self {
             mut follower,
             stream,
@@ -182,7 +178,6 @@ impl Loaded {
         job.start(|pid| {
             follower.adopt_unstarted(pid)?;
             let watch = SignalWatch::start(&mut ebpf, shared, pid)?;
-            ready()?;
             Ok((
                 Capture {
                     follower: follower.start()?,

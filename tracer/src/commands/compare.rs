@@ -13,16 +13,17 @@ use nix::unistd::dup2_stdout;
 
 use super::{
     diff::Form,
-    exit, print,
-    trace::{self, Origin, Signals},
+    exit, inputs, print,
+    trace::{self, Files, Origin, Signals},
 };
 use crate::{
     analysis::diff::Comparison,
     capture,
     cli::{Cli, Secrets, Trace},
+    outfile::{OutFile, Outputs},
     output::{
         self, html,
-        terminal::{Stream, status},
+        terminal::{Stream, status, write_error},
     },
 };
 
@@ -51,33 +52,41 @@ pub struct Options {
 
 impl Options {
     /// What `ibtrace --quiet -- JOB` would be given.
-    fn tracing(&self, file: &str, job: &[OsString]) -> Result<Trace> {
+    fn tracing(&self, job: &[OsString]) -> Result<Trace> {
         let words = ["ibtrace", "--quiet", "--"].map(OsString::from);
         let mut tracing = Cli::try_parse_from(words.iter().chain(job))?.trace;
-        tracing.access = self.form.access;
         tracing.secrets = self.secrets;
         tracing.data_path = self.data_path;
-        tracing.output = self.output.as_ref().map(|folder| folder.join(file));
         Ok(tracing)
     }
 }
 
 pub fn run(options: &Options) -> Result<u8> {
     let form = &options.form;
-    form.check()?;
     capture::check_permission()?;
     let has_placeholder = |folder: &Path| folder.to_string_lossy().contains('%');
     ensure!(
         !options.output.as_deref().is_some_and(has_placeholder),
         "the folder of -o takes no % placeholders; give a plain name, such as \"$(hostname)\""
     );
-    if let Some(folder) = options.output.as_ref().filter(|folder| !folder.is_dir()) {
-        form.access
-            .create_folder(folder)
-            .with_context(|| format!("cannot create {} (give -o a folder)", folder.display()))?;
-    }
+    let missing = options.output.as_ref().filter(|folder| !folder.is_dir());
+    let made = missing.map(|folder| {
+        (form.access.create_folder(folder))
+            .with_context(|| format!("cannot create {} (give -o a folder)", folder.display()))
+    });
+    let _removed_if_empty = made.transpose()?;
     let origin = Origin::find(options.as_root);
+    let search_path = origin.search_path();
+    let mut outputs = Outputs::new(|file| inputs::is_in_command(file, &options.job, search_path));
+    let mut open = |name| {
+        let path = options.output.as_ref().map(|folder| folder.join(name));
+        (path.map(|path| outputs.open("-o", &path, form.access))).transpose()
+    };
+    let (of_reference, of_job) = (open("reference.jsonl")?, open("job.jsonl")?);
+    let page = form.open(&mut outputs)?;
+    drop(outputs);
     let signals = Signals::hold()?;
+    trace::spool_status(&options.tracing(&options.job)?)?;
     origin.announce("both");
 
     let own = std::env::current_exe().context("cannot find ibtrace's own file")?;
@@ -85,8 +94,16 @@ pub fn run(options: &Options) -> Result<u8> {
     let reference = [own.into(), "reference".into(), ranks.into()];
     status("tracing the reference");
     let reference = with_output_diverted(true, || {
-        let tracing = options.tracing("reference.jsonl", &reference)?;
-        trace::record(&tracing, origin.clone(), signals.lend()?)
+        let files = Files {
+            trace: of_reference.as_ref().map(OutFile::writer).transpose()?,
+            ..Files::default()
+        };
+        trace::record(
+            &options.tracing(&reference)?,
+            files,
+            origin.clone(),
+            signals.lend()?,
+        )
     })?;
     ensure!(
         !signals.was_asked_to_stop(),
@@ -96,19 +113,25 @@ pub fn run(options: &Options) -> Result<u8> {
     status("tracing the job; if it hangs, Ctrl-C ends it and gives the report");
     let is_for_program = form.json || form.prints_page();
     let job = with_output_diverted(is_for_program, || {
-        let tracing = options.tracing("job.jsonl", &options.job)?;
-        trace::record(&tracing, origin, signals)
+        // An earlier pair of traces is replaced together, or not at all.
+        let files = Files {
+            trace: of_job,
+            at_start: Vec::from_iter(of_reference),
+            ..Files::default()
+        };
+        trace::record(&options.tracing(&options.job)?, files, origin, signals)
     })?;
 
     let comparison = Comparison::of([&reference, &job]);
+    // First, since the reader of the rest may pause. The result is shown even if it fails.
+    let written = form.write_page(page, || html::comparison(&comparison));
     if form.json {
         print(&(serde_json::to_string_pretty(&comparison)? + "\n"))?;
     } else if !is_for_program {
         let text = output::diff::comparison(&comparison, Stream::Error.painter());
-        let _ = Stream::Error.write(text.as_bytes());
+        write_error(&text);
     }
-    form.write_page(|| html::comparison(&comparison))?;
-    Ok(exit::of(comparison.verdict))
+    written.map(|_| exit::of(comparison.verdict))
 }
 
 /// Runs `work`, with standard output going to standard error if `diverted`.

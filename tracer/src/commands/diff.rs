@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::{exit, load, print};
 use crate::{
     analysis::diff::{Diff, Likeness, Recording, Run, listed},
-    outfile::Access,
+    outfile::{Access, OutFile, Outputs},
     output::{self, html, terminal::Stream},
 };
 
@@ -56,26 +56,28 @@ impl Form {
         self.html.as_deref() == Some(Path::new("-"))
     }
 
-    pub fn check(&self) -> Result<()> {
+    /// Opens the file of the page, if it is to have one.
+    pub fn open(&self, outputs: &mut Outputs) -> Result<Option<OutFile>> {
         ensure!(
             !(self.json && self.prints_page()),
             "--json and --html cannot both use standard output; give --html=FILE"
         );
-        Ok(())
+        let path = self.html.as_ref().filter(|_| !self.prints_page());
+        (path.map(|path| outputs.open("--html", path, self.access))).transpose()
     }
 
     /// Writes the page if one was asked for, and says whether standard output is still free.
-    pub fn write_page(&self, page: impl FnOnce() -> String) -> Result<bool> {
-        match &self.html {
-            Some(_) if self.prints_page() => print(&page())?,
-            Some(path) => (self.access.create(path))
-                .and_then(|mut file| file.write_all(page().as_bytes()))
+    pub fn write_page(&self, file: Option<OutFile>, page: impl FnOnce() -> String) -> Result<bool> {
+        match file {
+            Some(mut file) => (file.write_all(page().as_bytes()))
+                .and_then(|()| file.publish())
                 .with_context(|| {
                     format!(
-                        "cannot write {} (give --html a writable place)",
-                        path.display()
+                        "cannot write {} (give --html a writable place that has room)",
+                        file.path.display()
                     )
                 })?,
+            None if self.prints_page() => print(&page())?,
             None => {}
         }
         Ok(!self.prints_page())
@@ -116,7 +118,8 @@ pub(super) fn read(paths: &[PathBuf]) -> Result<Run> {
 }
 
 pub fn run(options: &Options) -> Result<u8> {
-    options.form.check()?;
+    let inputs = Vec::from_iter([&options.a].into_iter().chain(&options.b).cloned());
+    let page = (options.form).open(&mut Outputs::new(|file| load::would_read(file, &inputs)))?;
     let ranks = match (&options.ranks[..], &options.b) {
         (&[a, b], _) => Some([a, b]),
         (&[rank], Some(_)) => Some([rank; 2]),
@@ -135,7 +138,7 @@ pub fn run(options: &Options) -> Result<u8> {
         Some(ranks) => Diff::of_ranks(names, runs, ranks)
             .map_err(|side| no_such_rank(paths[side], runs[side], ranks[side]))?,
     };
-    if options.form.write_page(|| html::diff(&diff))? {
+    if options.form.write_page(page, || html::diff(&diff))? {
         print(&if options.form.json {
             serde_json::to_string_pretty(&diff)? + "\n"
         } else {

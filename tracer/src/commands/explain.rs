@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::{diff, exit, load};
-use crate::{analysis::Analysis, output::html};
+use crate::{analysis::Analysis, outfile::Outputs, output::html};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -18,14 +18,16 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<u8> {
     let form = &options.form;
-    form.check()?;
+    let page = form.open(&mut Outputs::new(|file| {
+        load::would_read(file, &options.paths)
+    }))?;
     if form.html.is_none() {
         let mut analysis = Analysis::default();
         load::records(&options.paths, |record| analysis.feed(record))?;
         return super::show(&analysis.report(), form.json);
     }
     let run = diff::read(&options.paths)?;
-    if form.write_page(|| html::report(&run))? {
+    if form.write_page(page, || html::report(&run))? {
         super::show(&run.report, form.json)?;
     }
     Ok(exit::of(run.report.verdict))

@@ -5,6 +5,7 @@ pub mod compare;
 pub mod diff;
 pub mod explain;
 pub mod export;
+mod inputs;
 mod load;
 pub mod manual;
 pub mod reference;
@@ -12,16 +13,24 @@ pub mod rules;
 pub mod snapshot;
 pub mod trace;
 
-use std::{io, path::Path};
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    os::unix::ffi::{OsStrExt, OsStringExt},
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 
 use crate::{
     analysis::Report,
     host,
-    outfile::Access,
+    outfile::{Access, OutFile, Outputs},
     output::{report, terminal::Stream},
-    trace::writer::Writer,
+    trace::{
+        Record,
+        writer::{Writer, cannot_write, is_compressed},
+    },
 };
 
 const CANNOT_PRINT: &str = "cannot write to standard output (send it to a place that has room)";
@@ -60,15 +69,63 @@ fn show(report: &Report, json: bool) -> Result<u8> {
 }
 
 /// Opens the file of `-o`, if one was given, with its placeholders expanded.
-fn create_trace(path: Option<&Path>, access: Access) -> Result<Option<Writer>> {
-    let path = path.map(|path| trace::expand(path, &host::identity().0, std::process::id()));
-    path.map(|path| Writer::create(&path, access)).transpose()
+fn open_trace(
+    outputs: &mut Outputs,
+    path: Option<&Path>,
+    access: Access,
+) -> Result<Option<OutFile>> {
+    (path.map(|path| outputs.open("-o", &expanded(path), access))).transpose()
+}
+
+/// Writes a whole trace, which only then takes its name.
+fn store_trace(file: OutFile, records: &[Record]) -> Result<()> {
+    let path = file.path.clone();
+    let store = || {
+        let mut writer = Writer::new(file, is_compressed(&path))?;
+        records.iter().try_for_each(|record| writer.write(record))?;
+        writer.finish()?.publish()
+    };
+    store().with_context(|| cannot_write(&path))
+}
+
+fn expanded(template: &Path) -> PathBuf {
+    expand(template, &host::identity().0, std::process::id())
+}
+
+/// Replaces `%h`, `%p` and `%%`.
+fn expand(template: &Path, host: &str, pid: u32) -> PathBuf {
+    let mut path = Vec::new();
+    let mut rest = template.as_os_str().as_bytes();
+    while let [first, tail @ ..] = rest {
+        let (text, used) = match (first, tail.first()) {
+            (b'%', Some(b'h')) => (host.into(), 2),
+            (b'%', Some(b'p')) => (pid.to_string().into_bytes(), 2),
+            (b'%', Some(b'%')) => (vec![b'%'], 2),
+            _ => (vec![*first], 1),
+        };
+        path.extend::<Vec<u8>>(text);
+        rest = &rest[used..];
+    }
+    OsString::from_vec(path).into()
 }
 
 /// Writes a result to standard output. A reader that has seen enough, such as `head`, is no error.
 pub fn print(text: &str) -> Result<()> {
-    match Stream::Output.write(text.as_bytes()) {
+    match Stream::Output.write_all(text.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context(CANNOT_PRINT),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn placeholders_expand() {
+        assert_eq!(
+            expand(Path::new("t/%h.%p.%%p.%x%"), "node1", 42),
+            Path::new("t/node1.42.%p.%x%")
+        );
     }
 }

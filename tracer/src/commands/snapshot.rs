@@ -5,13 +5,16 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, value_parser};
 
-use super::trace::{find_process, header};
+use super::{
+    inputs,
+    trace::{find_process, header},
+};
 use crate::{
     analysis::Analysis,
     capture::{self, snapshot},
     cli::{Secrets, duration},
     host::{cgroup::Cgroup, clock},
-    outfile::Access,
+    outfile::{Access, Outputs},
     output::{live, terminal::Stream},
     trace::{End, Ending, Mode, Record},
 };
@@ -58,7 +61,8 @@ fn timeout(text: &str) -> Result<Duration, String> {
 pub fn run(options: &Options) -> Result<u8> {
     let pids = targets(options)?;
     capture::check_permission()?;
-    let file = super::create_trace(options.output.as_deref(), options.access)?;
+    let mut outputs = Outputs::new(|file| inputs::is_run_by(file, pids.clone()));
+    let file = super::open_trace(&mut outputs, options.output.as_deref(), options.access)?;
 
     let mut records = vec![header(Mode::Snapshot, false)];
     records.extend(snapshot::take(&pids, options.timeout));
@@ -84,10 +88,7 @@ pub fn run(options: &Options) -> Result<u8> {
         }
     }
     // The job may not last for a second try, so the report is shown even if the file fails.
-    let stored = file.map_or(Ok(()), |mut file| {
-        records.iter().try_for_each(|record| file.write(record))?;
-        file.finish()
-    });
+    let stored = file.map_or(Ok(()), |file| super::store_trace(file, &records));
     if options.threads {
         super::print(&(listing + "\n"))?;
     }

@@ -106,7 +106,7 @@ fn export(records: &[Record]) {
     let written = |open: fn(Output) -> Result<Box<dyn Exporter>>| {
         let (mut file, mut bytes) = (file_of(b""), Vec::new());
         let mut write = || -> Result<usize> {
-            fill(open(Output::new(file.try_clone()?, None)?)?)?;
+            fill(open(Output::new(file.try_clone()?.into())?)?)?;
             file.rewind()?;
             Ok(file.read_to_end(&mut bytes)?)
         };
@@ -122,7 +122,7 @@ fn export(records: &[Record]) {
         Ok(())
     };
     let metrics = metrics::Text::new(Metrics::new(false), keep);
-    (metrics.and_then(|it| fill(Box::new(it)))).expect("whatever was read can be counted");
+    fill(Box::new(metrics)).expect("whatever was read can be counted");
 
     if records.len().is_multiple_of(4) {
         let table = written(|out| Ok(Box::new(Parquet::new(out)?)));

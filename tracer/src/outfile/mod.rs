@@ -2,6 +2,8 @@
 //! link leads. ibtrace runs as root in folders that others can write, so every step goes by descriptor.
 
 mod draft;
+mod file;
+mod outputs;
 #[cfg(test)]
 mod tests;
 mod walk;
@@ -16,11 +18,13 @@ use std::{
 };
 
 pub use draft::Draft;
+pub use file::{OutFile, write_shared};
 use nix::{
     fcntl::{OFlag, openat},
     sys::stat::{Mode, mkdirat},
-    unistd::geteuid,
+    unistd::{UnlinkatFlags, geteuid, unlinkat},
 };
+pub use outputs::{Outputs, identity};
 use walk::Found;
 
 use crate::host::invoker::{self, Invoker};
@@ -44,18 +48,12 @@ fn octal(text: &str) -> Result<u32, String> {
 }
 
 impl Access {
-    /// An empty file at `path`, in place of any that was there; or the device or pipe that it names.
-    pub fn create(self, path: &Path) -> io::Result<File> {
-        self.place(path)?.create()
-    }
-
-    /// Finds where `path` leads, for a file that is to be replaced again and again.
-    pub fn place(self, path: &Path) -> io::Result<Place> {
+    fn place(self, path: &Path) -> io::Result<Place> {
         Place::find(path, self.mode.unwrap_or(PRIVATE), Owner::find())
     }
 
     /// Makes a folder that belongs to the user.
-    pub fn create_folder(self, path: &Path) -> io::Result<()> {
+    pub fn create_folder(self, path: &Path) -> io::Result<NewFolder> {
         let place = self.place(path.components().as_path())?;
         let (folder, name) = (&place.found.folder, place.found.name.as_os_str());
         mkdirat(folder, name, Mode::from_bits_truncate(0o777))?;
@@ -64,7 +62,17 @@ impl Access {
         if made.metadata()?.uid() == geteuid().as_raw() {
             place.owner.take(&made);
         }
-        Ok(())
+        Ok(NewFolder(place))
+    }
+}
+
+/// A folder that is removed again if nothing has been put in it.
+pub struct NewFolder(Place);
+
+impl Drop for NewFolder {
+    fn drop(&mut self) {
+        let Found { folder, name, .. } = &*self.0.found;
+        let _ = unlinkat(folder, name.as_os_str(), UnlinkatFlags::RemoveDir);
     }
 }
 
@@ -165,48 +173,10 @@ impl Place {
         self.found.existing.as_ref().is_some_and(|it| !it.is_file())
     }
 
-    pub fn create(&self) -> io::Result<File> {
-        let Some(existing) = &self.found.existing else {
-            return self.make(&self.found.name);
-        };
-        if existing.is_symlink() {
-            let own = self.found.own_descriptor();
-            return own.unwrap_or_else(|| self.open(OFlag::O_WRONLY | OFlag::O_APPEND));
-        }
-        let file = self.open(OFlag::O_WRONLY | OFlag::O_NOFOLLOW);
-        let file = file.and_then(|file| {
-            let opened = file.metadata()?;
-            let identity = |it: &Metadata| (it.dev(), it.ino(), it.file_type(), it.uid());
-            if identity(&opened) != identity(existing) {
-                return Err(refusal("it was replaced while it was being opened"));
-            }
-            Ok(file)
-        });
-        if !existing.is_file() {
-            return file;
-        }
-        // A file that its owner has made read-only stays.
-        let file = match file {
-            Err(error) if self.owner.is(existing.uid()) => return Err(error),
-            file => file,
-        };
-        // A new file, since the old one may have other names, and readers that hold it open.
-        self.replace(|_| Ok(())).or_else(|error| {
-            // It may be a mount point, or in a folder that is not ours to write.
-            if !self.owner.is(existing.uid()) || existing.nlink() > 1 {
-                return Err(error);
-            }
-            let file = file?;
-            file.set_len(0)?;
-            self.settle(&file);
-            Ok(file)
-        })
-    }
-
     /// Fills a new file, which then takes the name in one step: a reader sees the old or the new.
     pub fn replace(&self, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<File> {
         if self.is_stream() {
-            let mut stream = self.create()?;
+            let mut stream = self.open_stream()?;
             return fill(&mut stream).map(|()| stream);
         }
         let mut draft = self.draft()?;

@@ -15,6 +15,10 @@ fn mode_of(path: &Path) -> u32 {
     fs::metadata(path).unwrap().mode() & 0o7777
 }
 
+fn open(path: &Path, access: Access) -> io::Result<OutFile> {
+    OutFile::open(path, access.place(path)?)
+}
+
 #[test]
 fn an_old_file_is_replaced_and_its_other_names_and_readers_see_nothing_new() {
     let folder = tempfile::tempdir().unwrap();
@@ -22,8 +26,11 @@ fn an_old_file_is_replaced_and_its_other_names_and_readers_see_nothing_new() {
     fs::write(&other, "old").unwrap();
     fs::set_permissions(&other, Permissions::from_mode(0o666)).unwrap();
     fs::hard_link(&other, &path).unwrap();
-    let mut file = Access::default().create(&path).unwrap();
-    file.write_all(b"new").unwrap();
+    let mut file = open(&path, Access::default()).unwrap();
+    file.write_all(b"ne").unwrap();
+    assert_eq!(fs::read(&path).unwrap(), b"old");
+    file.publish().unwrap();
+    file.write_all(b"w").unwrap();
     assert_eq!(fs::read(&path).unwrap(), b"new");
     assert_eq!(fs::read(&other).unwrap(), b"old");
     assert_eq!((mode_of(&path), mode_of(&other)), (0o600, 0o666));
@@ -38,10 +45,13 @@ fn own_links_are_followed_and_kept() {
     symlink("../folder/trace", at("real/latest")).unwrap();
     symlink("loop", at("loop")).unwrap();
     let access = Access { mode: Some(0o664) };
-    access.create(&at("folder/latest")).unwrap();
+    open(&at("folder/latest"), access)
+        .unwrap()
+        .publish()
+        .unwrap();
     assert_eq!(mode_of(&at("real/trace")), 0o664);
     assert!(at("real/latest").is_symlink());
-    let errno = |name| access.create(&at(name)).unwrap_err().raw_os_error();
+    let errno = |name| open(&at(name), access).err().unwrap().raw_os_error();
     assert_eq!(errno("loop"), Some(libc::ELOOP));
     assert_eq!(errno("real/"), Some(libc::EISDIR));
     assert_eq!(errno("missing/"), Some(libc::ENOENT));
@@ -66,7 +76,7 @@ fn devices_and_descriptors_are_written_as_they_are() {
     assert!(Access::default().place(null).unwrap().is_stream());
     let (near, mut far) = UnixStream::pair().unwrap();
     let path = format!("/dev/fd/{}", near.as_raw_fd());
-    let mut file = Access::default().create(path.as_ref()).unwrap();
+    let mut file = open(path.as_ref(), Access::default()).unwrap();
     file.write_all(b"x").unwrap();
     let mut byte = [0];
     far.read_exact(&mut byte).unwrap();

@@ -8,5 +8,8 @@ mod ranks;
 pub mod report;
 pub mod ring;
 pub mod rules;
+pub mod skips;
+pub mod spool;
+pub mod store;
 pub mod terminal;
 mod threads;

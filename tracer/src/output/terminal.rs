@@ -4,10 +4,22 @@ use std::{
     borrow::Cow,
     fmt::Display,
     io::{self, IsTerminal, Write},
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
 use anstyle::{AnsiColor, Style};
+
+use super::spool::{Room, Spool};
+use crate::outfile::{identity, write_shared};
+
+/// Standard error, from the moment that nothing may wait for it.
+static ERRORS: OnceLock<Spool<Stream>> = OnceLock::new();
+/// The status lines that it has had no room for, and has not been told of.
+static SKIPPED: AtomicU64 = AtomicU64::new(0);
 
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub const GOOD: Style = AnsiColor::Green.on_default().bold();
@@ -54,51 +66,81 @@ pub enum Stream {
 }
 
 impl Stream {
-    pub fn painter(self) -> Painter {
-        let is_terminal = if self == Self::Output {
-            io::stdout().is_terminal()
-        } else {
-            io::stderr().is_terminal()
-        };
-        let refused = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
-            || std::env::var_os("TERM").is_some_and(|term| term == "dumb");
-        Painter {
-            colour: is_terminal && !refused,
+    pub fn is_terminal(self) -> bool {
+        match self {
+            Self::Output => io::stdout().is_terminal(),
+            Self::Error => io::stderr().is_terminal(),
         }
     }
 
-    /// Writes without a buffer, in pieces that end with a line, so that the job's own lines can
-    /// only fall between ours.
-    pub fn write(self, mut bytes: &[u8]) -> io::Result<()> {
-        while !bytes.is_empty() {
-            let window = &bytes[..bytes.len().min(libc::PIPE_BUF)];
-            let piece = window
-                .iter()
-                .rposition(|byte| *byte == b'\n')
-                .map_or(window, |end| &window[..=end]);
-            let written = if self == Self::Output {
-                nix::unistd::write(io::stdout(), piece)
-            } else {
-                nix::unistd::write(io::stderr(), piece)
-            };
-            match written {
-                Ok(count) => bytes = &bytes[count..],
-                // The job shares the stream, and may have made it non-blocking.
-                Err(nix::Error::EAGAIN | nix::Error::EINTR) => {
-                    std::thread::sleep(Duration::from_millis(1))
-                }
-                Err(error) => return Err(error.into()),
-            }
+    pub fn painter(self) -> Painter {
+        let refused = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+            || std::env::var_os("TERM").is_some_and(|term| term == "dumb");
+        Painter {
+            colour: self.is_terminal() && !refused,
         }
+    }
+
+    /// A spool for this stream. Standard error has just one, which takes all status lines from now
+    /// on. Where both streams lead to the same place they share it, which keeps their order.
+    pub fn spool(self, capacity: usize) -> io::Result<Spool<Self>> {
+        let [output, error] = ["/proc/self/fd/1", "/proc/self/fd/2"].map(identity);
+        if self == Self::Output && (output.is_none() || output != error) {
+            return Spool::start(self, capacity);
+        }
+        if let Some(spool) = ERRORS.get() {
+            return Ok(spool.clone());
+        }
+        let spool = Spool::start(Self::Error, capacity)?;
+        Ok(ERRORS.get_or_init(|| spool).clone())
+    }
+}
+
+/// Without a buffer, and so that the job's own lines can only fall between ours.
+impl Write for Stream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self {
+            Self::Output => write_shared(io::stdout(), bytes),
+            Self::Error => write_shared(io::stderr(), bytes),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
 }
 
-/// One line on standard error. If that is closed there is no one left to tell.
+/// Writes to standard error, through its spool if it has one. If it is closed there is no one left to tell.
+pub fn write_error(text: &str) {
+    match ERRORS.get() {
+        Some(spool) => spool.push(text.as_bytes()),
+        None => drop(Stream::Error.write_all(text.as_bytes())),
+    }
+}
+
+/// One line on standard error.
 pub fn status(message: impl Display) {
-    let mut line = Vec::new();
-    let _ = writeln!(line, "ibtrace: {}", escape(&message.to_string()));
-    let _ = Stream::Error.write(&line);
+    if ERRORS.get().is_some_and(|it| it.room() == Room::Nothing) {
+        SKIPPED.fetch_add(1, Relaxed);
+        return;
+    }
+    state_skipped();
+    write_error(&format!("ibtrace: {}\n", escape(&message.to_string())));
+}
+
+fn state_skipped() {
+    let count = SKIPPED.swap(0, Relaxed);
+    if count > 0 {
+        write_error(&format!(
+            "ibtrace: skipped {count} messages here, because standard error fell behind\n"
+        ));
+    }
+}
+
+/// Whether standard error has taken, within `limit`, all that it was given.
+pub fn wait_for_errors(limit: Duration) -> bool {
+    state_skipped();
+    ERRORS.get().is_none_or(|spool| spool.wait(limit))
 }
 
 /// Shows the probes' own log as status lines.

@@ -1,15 +1,11 @@
 //! Writes records to a file, one line each.
 
 use std::{
-    fs::File,
     io::{self, BufWriter, Write},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
-use anyhow::{Context, Result};
-
 use super::Record;
-use crate::outfile::Access;
 
 /// zstd's fastest usual level.
 pub const LEVEL: i32 = 1;
@@ -23,12 +19,12 @@ pub fn write_line(to: &mut impl Write, record: &Record) -> io::Result<()> {
     to.write_all(b"\n")
 }
 
-enum Encoding {
-    Plain(File),
-    Compressed(zstd::Encoder<'static, File>),
+enum Encoding<W: Write> {
+    Plain(W),
+    Compressed(zstd::Encoder<'static, W>),
 }
 
-impl Write for Encoding {
+impl<W: Write> Write for Encoding<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         match self {
             Self::Plain(file) => file.write(bytes),
@@ -44,45 +40,42 @@ impl Write for Encoding {
     }
 }
 
-/// A trace file. Whatever has been flushed can be read, even if the file is never finished.
-pub struct Writer {
-    path: PathBuf,
-    out: BufWriter<Encoding>,
-}
+/// A trace. Whatever has been flushed can be read, even if it is never finished.
+pub struct Writer<W: Write>(BufWriter<Encoding<W>>);
 
-impl Writer {
-    /// Opens `path`, compressing if it ends in `.zst`.
-    pub fn create(path: &Path, access: Access) -> Result<Self> {
-        let open = || -> io::Result<Encoding> {
-            let file = access.create(path)?;
-            if is_compressed(path) {
-                return zstd::Encoder::new(file, LEVEL).map(Encoding::Compressed);
-            }
-            Ok(Encoding::Plain(file))
+impl<W: Write> Writer<W> {
+    pub fn new(to: W, is_compressed: bool) -> io::Result<Self> {
+        let encoding = if is_compressed {
+            Encoding::Compressed(zstd::Encoder::new(to, LEVEL)?)
+        } else {
+            Encoding::Plain(to)
         };
-        let encoding = open().with_context(|| cannot_write(path))?;
-        Ok(Self {
-            path: path.into(),
-            out: BufWriter::with_capacity(1 << 16, encoding),
-        })
+        Ok(Self(BufWriter::with_capacity(1 << 16, encoding)))
     }
 
-    pub fn write(&mut self, record: &Record) -> Result<()> {
-        write_line(&mut self.out, record).with_context(|| cannot_write(&self.path))
+    pub fn write(&mut self, record: &Record) -> io::Result<()> {
+        write_line(&mut self.0, record)
     }
 
-    pub fn flush(&mut self) -> Result<()> {
-        self.out.flush().with_context(|| cannot_write(&self.path))
+    /// Gives what it has been written to.
+    pub fn flush(&mut self) -> io::Result<&mut W> {
+        self.0.flush()?;
+        Ok(self.target())
     }
 
-    pub fn finish(&mut self) -> Result<()> {
-        self.flush()?;
-        if let Encoding::Compressed(encoder) = self.out.get_mut() {
-            encoder
-                .do_finish()
-                .with_context(|| cannot_write(&self.path))?;
+    pub fn finish(&mut self) -> io::Result<&mut W> {
+        self.0.flush()?;
+        if let Encoding::Compressed(encoder) = self.0.get_mut() {
+            encoder.do_finish()?;
         }
-        Ok(())
+        Ok(self.target())
+    }
+
+    fn target(&mut self) -> &mut W {
+        match self.0.get_mut() {
+            Encoding::Plain(to) => to,
+            Encoding::Compressed(encoder) => encoder.get_mut(),
+        }
     }
 }
 

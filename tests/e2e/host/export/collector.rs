@@ -242,7 +242,7 @@ fn silent(scratch: &Scratch) -> Result<()> {
     release(scratch, &mut tracer, 1)?;
     tracer.wait_for_output("done")?;
     wait_until("drops to be counted", || {
-        let page = fs::read_to_string(scratch.path("metrics"))?;
+        let page = fs::read_to_string(scratch.path("metrics")).unwrap_or_default();
         let dropped = prometheus::sum(
             &page,
             "ibtrace_export_dropped_records_total{export=\"otlp\"}",

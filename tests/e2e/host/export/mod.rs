@@ -63,7 +63,7 @@ fn export(scratch: &Scratch, format: &str, arguments: &[&str]) -> Result<String>
 /// Lets a shell's child that waits for its input go on, once it is the `count`-th to have been probed.
 fn release(scratch: &Scratch, tracer: &mut Process, count: usize) -> Result<()> {
     wait_until("the probes", || {
-        let lines = fs::read_to_string(scratch.path(TRACE))?;
+        let lines = fs::read_to_string(scratch.path(TRACE)).unwrap_or_default();
         Ok(lines.matches(r#""family":"cuda""#).count() >= count)
     })?;
     tracer.send("\n")

@@ -38,8 +38,9 @@ fn killed(scratch: &Scratch, file: &str) -> Result<()> {
     )?;
     tracer.wait_until_it_makes(&scratch.path("ready"))?;
     job.send("\n")?;
-    // The live view is written after the file.
-    tracer.wait_for_output("EINVAL")?;
+    wait_until("the call", || {
+        Ok(super::unpack(scratch, &scratch.path(file))?.contains("EINVAL"))
+    })?;
     tracer.signal(libc::SIGKILL)?;
     tracer.wait()?;
     job.wait()?.expect_code(0)?;

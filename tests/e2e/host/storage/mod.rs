@@ -5,6 +5,7 @@ mod files;
 mod kept;
 mod limits;
 mod losses;
+mod replacing;
 mod ring;
 mod sharing;
 
@@ -26,6 +27,7 @@ pub fn tests() -> Vec<Test> {
         group("kept", kept::tests()),
         group("limits", limits::tests()),
         group("losses", losses::tests()),
+        group("replacing", replacing::tests()),
         group("ring", ring::tests()),
         group("sharing", sharing::tests()),
     ];

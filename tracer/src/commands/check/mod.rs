@@ -15,6 +15,7 @@ use crate::{
     analysis::Analysis,
     cli::duration,
     host::clock,
+    outfile::Outputs,
     trace::{End, Ending, Mode, Record, secrets::Scrubber},
 };
 
@@ -43,7 +44,11 @@ pub fn run(options: &Options) -> Result<u8> {
     if let Some(subject) = &options.trial {
         return trials::make(subject, limit).map(|()| exit::DONE);
     }
-    let file = super::create_trace(options.output.as_deref(), options.access)?;
+    let file = super::open_trace(
+        &mut Outputs::new(|_| false),
+        options.output.as_deref(),
+        options.access,
+    )?;
 
     let mut records = vec![header(Mode::Check, false)];
     records.extend(gather::records(limit));
@@ -53,9 +58,8 @@ pub fn run(options: &Options) -> Result<u8> {
         command: None,
     }));
     Scrubber::default().scrub_all(&mut records);
-    if let Some(mut file) = file {
-        records.iter().try_for_each(|record| file.write(record))?;
-        file.finish()?;
+    if let Some(file) = file {
+        super::store_trace(file, &records)?;
     }
 
     let checked = summary::lines(&records);

@@ -4,7 +4,7 @@ use std::{
     fs::File,
     io::{self, IsTerminal, Write},
     os::fd::AsFd,
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -12,7 +12,7 @@ use clap::ValueEnum;
 
 use crate::{
     commands::CANNOT_PRINT,
-    outfile::Access,
+    outfile::{Access, OutFile, Outputs},
     output::export::{
         Exporter, Output,
         chrome::Chrome,
@@ -55,11 +55,11 @@ impl Format {
     }
 }
 
+/// The value of `--export`.
 #[derive(Clone)]
 pub struct Target {
     pub format: Format,
-    /// `None` for standard output.
-    pub path: Option<PathBuf>,
+    pub path: PathBuf,
 }
 
 impl Target {
@@ -69,7 +69,7 @@ impl Target {
         let target = parts.and_then(|(format, path)| {
             Some(Self {
                 format: Format::from_str(format, false).ok()?,
-                path: Some(path.into()),
+                path: path.into(),
             })
         });
         target.ok_or_else(|| {
@@ -77,7 +77,48 @@ impl Target {
                 .into()
         })
     }
+}
 
+/// A file that is open for an export.
+pub struct Destination {
+    pub format: Format,
+    /// `None` for standard output.
+    pub path: Option<PathBuf>,
+    file: OutFile,
+}
+
+impl Destination {
+    pub fn standard_output(format: Format) -> Result<Self> {
+        ensure!(
+            format != Format::Parquet || !io::stdout().is_terminal(),
+            "Parquet is not text; give -o FILE, or redirect standard output"
+        );
+        let file = io::stdout().as_fd().try_clone_to_owned();
+        Ok(Self {
+            format,
+            path: None,
+            file: File::from(file.context(CANNOT_PRINT)?).into(),
+        })
+    }
+
+    pub fn open(
+        outputs: &mut Outputs,
+        option: &str,
+        format: Format,
+        path: &Path,
+        mut access: Access,
+    ) -> Result<Self> {
+        if format == Format::Prometheus {
+            access.mode.get_or_insert(METRICS_MODE);
+        }
+        Ok(Self {
+            format,
+            path: Some(path.into()),
+            file: outputs.open(option, path, access)?,
+        })
+    }
+
+    /// What to say if it fails.
     pub fn advice(&self) -> String {
         match &self.path {
             Some(path) => format!(
@@ -89,49 +130,34 @@ impl Target {
     }
 
     /// `origin` is where a timeline begins.
-    pub fn open(&self, access: Access, origin: Time, is_live: bool) -> Result<Box<dyn Exporter>> {
-        ensure!(
-            self.format != Format::Parquet || self.path.is_some() || !io::stdout().is_terminal(),
-            "Parquet is not text; give -o FILE, or redirect standard output"
-        );
-        self.start(access, origin, is_live)
-            .with_context(|| self.advice())
+    pub fn exporter(self, origin: Time, is_live: bool) -> Result<Box<dyn Exporter>> {
+        let advice = self.advice();
+        start(self.format, self.file, origin, is_live).context(advice)
     }
+}
 
-    fn start(&self, access: Access, origin: Time, is_live: bool) -> Result<Box<dyn Exporter>> {
-        let out = || self.create(access);
-        Ok(match (self.format, &self.path) {
-            (Format::Jsonl, _) => Box::new(json::Lines(out()?)),
-            (Format::Chrome, _) => Box::new(Chrome::new(out()?, origin)?),
-            (Format::Otlp, _) => {
-                Box::new(otlp::Lines::new(out()?, &Given::read(&otlp::environment)))
-            }
-            (Format::Parquet, _) => Box::new(Parquet::new(out()?)?),
-            (Format::Prometheus, Some(path)) => {
-                // `--mode` of a live run is meant for its trace.
-                let mode = access.mode.filter(|_| !is_live).or(Some(METRICS_MODE));
-                let place = Access { mode }.place(path)?;
-                let write = move |text: &str| {
-                    place
-                        .replace(|file| file.write_all(text.as_bytes()))
-                        .map(drop)
-                };
-                Box::new(metrics::Text::new(Metrics::new(is_live), write)?)
-            }
-            (Format::Prometheus, None) => {
-                let mut out = out()?;
-                let write =
-                    move |text: &str| out.write_all(text.as_bytes()).and_then(|()| out.flush());
-                Box::new(metrics::Text::new(Metrics::new(is_live), write)?)
-            }
-        })
-    }
-
-    fn create(&self, access: Access) -> io::Result<Output> {
-        let file = match &self.path {
-            Some(path) => access.create(path)?,
-            None => File::from(io::stdout().as_fd().try_clone_to_owned()?),
-        };
-        Output::new(file, self.path.as_deref())
-    }
+fn start(format: Format, file: OutFile, origin: Time, is_live: bool) -> Result<Box<dyn Exporter>> {
+    Ok(match format {
+        Format::Jsonl => Box::new(json::Lines(Output::new(file)?)),
+        Format::Chrome => Box::new(Chrome::new(Output::new(file)?, origin)?),
+        Format::Otlp => {
+            let given = Given::read(&otlp::environment);
+            Box::new(otlp::Lines::new(Output::new(file)?, &given))
+        }
+        Format::Parquet => Box::new(Parquet::new(Output::new(file)?)?),
+        Format::Prometheus => {
+            let (place, mut first) = (file.place(), Some(file));
+            ensure!(!is_live || place.is_some(), "it cannot be replaced");
+            let write = move |text: &str| match (first.take(), &place) {
+                (Some(mut file), _) => file
+                    .write_all(text.as_bytes())
+                    .and_then(|()| file.publish()),
+                (None, Some(place)) => place
+                    .replace(|file| file.write_all(text.as_bytes()))
+                    .map(drop),
+                (None, None) => Err(io::ErrorKind::Unsupported.into()),
+            };
+            Box::new(metrics::Text::new(Metrics::new(is_live), write))
+        }
+    })
 }

@@ -4,19 +4,20 @@ use std::{
     collections::BTreeMap,
     net::{SocketAddr, TcpListener},
     path::PathBuf,
-    sync::{Arc, mpsc::RecvTimeoutError},
-    time::Duration,
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nix::time::ClockId;
 
-use super::{Format, News, RecordedGaps, Target};
+use super::{Destination, Format, News, RecordedGaps, Target};
 use crate::{
     analysis::Report,
-    cli::{Trace, duration},
-    commands::trace::expand,
-    host::{self, clock, process::Status},
+    cli::duration,
+    commands::expanded,
+    host::{clock, process::Status},
+    outfile::{Access, Outputs},
     output::{
         export::{
             Exporter, Item, Pulse, Roster,
@@ -52,6 +53,20 @@ pub struct LiveOptions {
     /// Also write the records as jsonl, chrome, otlp, prometheus or parquet; may be repeated
     #[arg(long, value_name = "FORMAT=FILE", value_parser = Target::parse, help_heading = HEADING)]
     export: Vec<Target>,
+}
+
+impl LiveOptions {
+    pub fn open_files(&self, outputs: &mut Outputs, access: Access) -> Result<Vec<Destination>> {
+        let exports = (self.export.iter()).map(|it| ("--export", it.format, &it.path));
+        let metrics =
+            (self.metrics_file.iter()).map(|it| ("--metrics-file", Format::Prometheus, it));
+        let open = |(option, format, path): (_, _, &PathBuf)| {
+            // `--mode` of a live run is meant for its trace.
+            let mode = access.mode.filter(|_| format != Format::Prometheus);
+            Destination::open(outputs, option, format, &expanded(path), Access { mode })
+        };
+        exports.chain(metrics).map(open).collect()
+    }
 }
 
 enum Kind {
@@ -97,16 +112,13 @@ pub struct Live {
 
 impl Live {
     /// `None` if no export is asked for.
-    pub fn open(trace: &Trace) -> Result<Option<Self>> {
-        let (options, mut outlets) = (&trace.exports, Vec::new());
-        let mut start = |kind, exporter: Box<dyn Exporter>, capacity, ledger| {
-            let advice = match &kind {
-                Kind::File(target) => target.advice(),
-                _ => "an export has stopped".into(),
-            };
+    pub fn open(options: &LiveOptions, files: Vec<Destination>) -> Result<Option<Self>> {
+        let mut outlets = Vec::new();
+        let mut start = |kind, exporter: Box<dyn Exporter>, capacity, ledger, advice| {
             Worker::start(exporter, capacity, ledger, advice)
                 .map(|worker| outlets.push(Outlet { kind, worker }))
         };
+        let stopped = || "an export has stopped".to_owned();
         if let Some(url) = &options.otlp {
             let given = Given::read(&otlp::environment);
             for signal in Signal::ALL {
@@ -114,7 +126,7 @@ impl Live {
                 let (capacity, ledger) = (settings.queue, Arc::new(Ledger::default()));
                 let client = Client::new(settings, ledger.clone(), Patience::Live)?;
                 let sender = Box::new(otlp::Sender::new(client, &given));
-                start(Kind::Collector(signal), sender, capacity, ledger)?;
+                start(Kind::Collector(signal), sender, capacity, ledger, stopped())?;
             }
         }
         if let Some(address) = options.metrics {
@@ -132,23 +144,14 @@ impl Live {
                 Box::new(Server::start(&listener)?),
                 CAPACITY,
                 Arc::default(),
+                stopped(),
             )?;
         }
-        let textfile = options.metrics_file.clone().map(|path| Target {
-            format: Format::Prometheus,
-            path: Some(path),
-        });
-        let expanded = |path: &PathBuf| expand(path, &host::identity().0, std::process::id());
-        let mut taken = vec![trace.output.as_ref().map(expanded)];
-        for mut target in options.export.iter().cloned().chain(textfile) {
-            target.path = target.path.as_ref().map(expanded);
-            ensure!(
-                !taken.contains(&target.path),
-                "two outputs have one name; give each its own file"
-            );
-            taken.push(target.path.clone());
-            let exporter = target.open(trace.access, clock::now(), true)?;
-            start(Kind::File(target), exporter, CAPACITY, Arc::default())?;
+        for file in files {
+            let (format, path) = (file.format, file.path.clone().unwrap_or_default());
+            let (kind, advice) = (Kind::File(Target { format, path }), file.advice());
+            let exporter = file.exporter(clock::now(), true)?;
+            start(kind, exporter, CAPACITY, Arc::default(), advice)?;
         }
         Ok((!outlets.is_empty()).then(|| Self {
             confessed: vec![0; outlets.len()],
@@ -158,6 +161,11 @@ impl Live {
             recorded: RecordedGaps::default(),
             otlp_wait: options.otlp_wait,
         }))
+    }
+
+    /// The job is being traced. Until now, no file has been replaced.
+    pub fn begin(&self) {
+        self.outlets.iter().for_each(|it| it.worker.begin());
     }
 
     /// Keeps a record for the next `offer`. Findings go through `tell`.
@@ -267,11 +275,16 @@ impl Live {
         }
     }
 
+    /// Whether every export has ended by `deadline`.
+    pub fn wait(&self, deadline: Instant) -> bool {
+        (self.outlets.iter()).all(|it| it.worker.wait(Some(deadline)).is_some())
+    }
+
     /// Waits for the exports, says what they lost, and returns whether every file was written.
     pub fn finish(self) -> bool {
         let mut is_written = true;
         for Outlet { kind, worker } in &self.outlets {
-            let outcome = worker.wait();
+            let outcome = worker.wait(None);
             let (offered, missing) = worker.ledger.balance();
             let dropped = worker.ledger.dropped();
             match kind {
@@ -279,14 +292,12 @@ impl Live {
                     "{missing} of {offered} {} did not reach the collector and were dropped; a trace from -o can be sent later with: ibtrace export --otlp URL TRACE",
                     signal.plural()
                 )),
-                Kind::File(Target {
-                    path: Some(path), ..
-                }) => {
-                    is_written &= outcome.is_ok();
+                Kind::File(Target { path, .. }) => {
+                    is_written &= outcome == Some(true);
                     let path = path.display();
-                    if outcome == Err(RecvTimeoutError::Timeout) {
-                        status(format!("{path} takes no more, and is left unfinished"));
-                    } else if outcome.is_ok() && dropped > 0 {
+                    if outcome.is_none() {
+                        status(format!("{path} takes no more, and its export is given up"));
+                    } else if outcome == Some(true) && dropped > 0 {
                         status(format!(
                             "{dropped} of {offered} records came too fast for {path} and were dropped; `ibtrace export` of a trace from -o drops none"
                         ));

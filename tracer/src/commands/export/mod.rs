@@ -14,6 +14,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::ArgGroup;
+pub use format::Destination;
 use format::{Format, Target};
 pub use live::{Live, LiveOptions};
 use tempfile::SpooledTempFile;
@@ -23,7 +24,7 @@ use super::{exit, load};
 use crate::{
     analysis::{Analysis, Report},
     cli::duration,
-    outfile::Access,
+    outfile::{Access, Outputs},
     output::export::{
         Exporter, Item, Roster,
         otlp::{self, Client, Given, Patience, Settings, Signal},
@@ -118,14 +119,14 @@ fn is_broken_pipe(error: &(dyn std::error::Error + 'static)) -> bool {
 }
 
 fn export(options: &Options) -> Result<()> {
-    let path = options
-        .output
-        .clone()
-        .filter(|path| path.as_os_str() != "-");
-    ensure!(
-        !(path.as_ref()).is_some_and(|path| load::would_read(path, &options.paths)),
-        "-o names a file that is being exported; give it another name"
-    );
+    let mut outputs = Outputs::new(|file| load::would_read(file, &options.paths));
+    let destination = options.format().map(|format| match &options.output {
+        Some(path) if path.as_os_str() != "-" => {
+            Destination::open(&mut outputs, "-o", format, path, options.access)
+        }
+        _ => Destination::standard_output(format),
+    });
+    let destination = destination.transpose()?;
     let ledger = Arc::new(Ledger::default());
     // Each with what to say if it fails.
     let mut exporters: Vec<(Box<dyn Exporter>, Option<String>)> = Vec::new();
@@ -146,15 +147,9 @@ fn export(options: &Options) -> Result<()> {
         spool,
         earliest,
     } = read(options)?;
-    if let Some(format) = options.format() {
-        let target = Target { format, path };
-        exporters.insert(
-            0,
-            (
-                target.open(options.access, earliest, false)?,
-                Some(target.advice()),
-            ),
-        );
+    if let Some(destination) = destination {
+        let advice = Some(destination.advice());
+        exporters.insert(0, (destination.exporter(earliest, false)?, advice));
     }
     let (report, mut roster) = (analysis.report(), Roster::knowing(analysis.final_ranks()));
     drop(analysis);

@@ -3,13 +3,12 @@
 use std::{
     collections::HashMap,
     fs, io,
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 
-use crate::outfile::UNFINISHED;
+use crate::outfile::{UNFINISHED, identity};
 
 /// Source code and notes quote error messages without being logs.
 const NOT_LOGS: &[&str] = &[
@@ -58,11 +57,6 @@ impl Listing {
         }
         Ok(listing)
     }
-}
-
-/// Equal for all the names of one file.
-pub fn identity(file: &Path) -> Option<(u64, u64)> {
-    file.metadata().ok().map(|it| (it.dev(), it.ino()))
 }
 
 /// The files in a folder, or if it has none, those in its folders.

@@ -12,10 +12,11 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use listing::{Listing, identity};
+use listing::Listing;
 use parallel::Event;
 
 use crate::{
+    outfile::identity,
     output::terminal::status,
     trace::{
         Record,
@@ -126,7 +127,7 @@ pub fn would_read(file: &Path, paths: &[PathBuf]) -> bool {
     };
     let is_listed = || Listing::of(paths).is_ok_and(|listing| listing.files.iter().any(is_it));
     let has_records = || File::open(file).is_ok_and(|opened| reader::read(opened, drop).is_ok());
-    file.is_file() && (paths.iter().any(is_it) || (is_listed() && has_records()))
+    paths.iter().any(is_it) || (file.is_file() && is_listed() && has_records())
 }
 
 fn cannot_read(file: &Path, error: Error) -> anyhow::Error {

@@ -1,19 +1,22 @@
 //! `ibtrace -- COMMAND`, and the tracing of running processes.
 
 mod choices;
+mod files;
 mod signals;
 mod sinks;
 mod stalls;
+mod view;
 
-use std::time::Duration;
+use std::{ffi::OsStr, time::Duration};
 
 use anyhow::{Context, Result};
 pub use choices::find_process;
+pub use files::Files;
 pub use signals::Signals;
 use sinks::Sinks;
-pub use sinks::expand;
 use stalls::Stalls;
 use tokio::{sync::oneshot, time};
+use view::View;
 
 use super::exit;
 use crate::{
@@ -29,12 +32,14 @@ use crate::{
         invoker::{Invoker, Limits},
         rdma,
     },
-    output::terminal::{ProbeLog, status},
+    output::terminal::{ProbeLog, Stream, status, wait_for_errors},
     trace::{End, Ending, FORMAT, Header, Mode, Record, Status},
 };
 
 /// How long the command's descendants are followed after it has ended.
 const STRAGGLERS: Duration = Duration::from_secs(2);
+/// How long an output is waited for where that only keeps things in order.
+const BRIEFLY: Duration = Duration::from_secs(1);
 
 /// What a command inherits. It is taken before ibtrace changes any of it for its own sake.
 #[derive(Clone)]
@@ -49,6 +54,11 @@ impl Origin {
             user: Invoker::find().filter(|_| !as_root),
             limits: Limits::of(std::process::id()),
         }
+    }
+
+    /// The command's `PATH`, unless it is ibtrace's own.
+    pub fn search_path(&self) -> Option<&OsStr> {
+        Some(self.user.as_ref()?.environment.get(OsStr::new("PATH"))?)
     }
 
     /// Says as whom `what` will run, unless that is ibtrace's own user.
@@ -75,13 +85,15 @@ impl Origin {
 pub fn run(options: &Trace) -> Result<u8> {
     let (target, probing) = (choices::target(options)?, choices::probing(options)?);
     capture::check_permission()?;
-    if let Some(Some(shortfall)) = target.as_ref().map(capture::check_reach).transpose()? {
-        status(shortfall);
-    }
+    let shortfall = target.as_ref().map(capture::check_reach).transpose()?;
     let origin = target.is_none().then(|| Origin::find(options.as_root));
+    // While Ctrl-C can still end the wait for a FIFO's reader.
+    let files = Files::open(options, target.as_ref(), origin.as_ref())?;
     let signals = Signals::hold()?;
+    spool_status(options)?;
+    shortfall.into_iter().flatten().for_each(status);
     in_runtime(async {
-        let (loaded, mut sinks) = begin(options, &probing, None)?;
+        let (loaded, mut sinks) = begin(options, &probing, files, None)?;
         if let Some(target) = target {
             return attach(options, loaded, sinks, signals, target).await;
         }
@@ -96,11 +108,25 @@ pub fn run(options: &Trace) -> Result<u8> {
     })
 }
 
+/// From here on no thread waits for standard error. The signals must be held already.
+pub fn spool_status(options: &Trace) -> Result<()> {
+    Stream::Error.spool(View::backlog(options, Stream::Error))?;
+    Ok(())
+}
+
+/// Before ibtrace exits: waits until standard error has taken all that was spooled for it.
+pub fn wait_for_status() {
+    if !wait_for_errors(BRIEFLY) {
+        signals::release();
+        wait_for_errors(Duration::MAX);
+    }
+}
+
 /// Traces the command of `options` and shows nothing, for a comparison.
-pub fn record(options: &Trace, origin: Origin, signals: Signals) -> Result<Run> {
+pub fn record(options: &Trace, files: Files, origin: Origin, signals: Signals) -> Result<Run> {
     let probing = choices::probing(options)?;
     in_runtime(async {
-        let (loaded, mut sinks) = begin(options, &probing, Some(Recording::default()))?;
+        let (loaded, mut sinks) = begin(options, &probing, files, Some(Recording::default()))?;
         launch(options, loaded, &mut sinks, signals, origin).await?;
         Ok(sinks.recording.unwrap_or_default().finish())
     })
@@ -111,16 +137,14 @@ fn in_runtime<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     builder.enable_all().build()?.block_on(work)
 }
 
-/// Loads the probes, and starts the trace.
+/// Loads the probes, and begins a trace that has no name yet.
 fn begin(
     options: &Trace,
     probing: &capture::Options,
+    files: Files,
     recording: Option<Recording>,
 ) -> Result<(Loaded, Sinks)> {
     let loaded = Loaded::new(probing, ProbeLog)?;
-    // Only now, so that a run that cannot start leaves an earlier trace alone.
-    let mut sinks = Sinks::open(options)?;
-    sinks.recording = recording;
     let mode = if options.job.is_empty() {
         Mode::Attach
     } else {
@@ -130,8 +154,10 @@ fn begin(
     if let Record::Header(header) = &mut first {
         header.stall_ns = Some(options.stall.as_nanos().try_into().unwrap_or(u64::MAX));
     }
-    sinks.begin(first)?;
-    sinks.take(choices::filter_gap(options, probing).into_iter().collect());
+    let first = [first]
+        .into_iter()
+        .chain(choices::filter_gap(options, probing));
+    let sinks = Sinks::open(options, files, recording, first.collect())?;
     Ok((loaded, sinks))
 }
 
@@ -150,18 +176,6 @@ pub fn header(mode: Mode, data_path: bool) -> Record {
     })
 }
 
-fn announce_ready(options: &Trace) -> Result<()> {
-    let Some(path) = &options.ready_file else {
-        return Ok(());
-    };
-    options.access.create(path).map(drop).with_context(|| {
-        format!(
-            "cannot create {} (give --ready-file a writable place)",
-            path.display()
-        )
-    })
-}
-
 async fn attach(
     options: &Trace,
     loaded: Loaded,
@@ -169,8 +183,9 @@ async fn attach(
     signals: Signals,
     target: Target,
 ) -> Result<u8> {
+    wait_for_errors(BRIEFLY);
     let mut capture = loaded.attach(target)?;
-    announce_ready(options)?;
+    sinks.begin();
     if !options.json {
         status("tracing; the report follows when the job ends, or on Ctrl-C");
     }
@@ -209,7 +224,10 @@ async fn launch(
         limits: origin.limits,
         signal_mask: signals.original_mask,
     };
-    let (child, (mut capture, watch)) = loaded.launch(job, || announce_ready(options))?;
+    // What ibtrace has said comes before the job's own lines.
+    wait_for_errors(BRIEFLY);
+    let (child, (mut capture, watch)) = loaded.launch(job)?;
+    sinks.begin();
     let mut ended = signals.supervise(child, watch)?;
 
     let stalls = &mut Stalls::new(options.stall);

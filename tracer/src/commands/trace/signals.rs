@@ -45,6 +45,11 @@ const TOGETHER: Duration = Duration::from_millis(30);
 /// How long after a request to stop another one is taken for impatience rather than for a copy.
 const PATIENCE: Duration = Duration::from_secs(1);
 
+/// Lets a request to stop end ibtrace, whether or not a thread still listens for one.
+pub fn release() {
+    let _ = SigSet::from_iter(STOPPING).thread_unblock();
+}
+
 pub struct Signals {
     source: SignalFd,
     /// The mask that ibtrace was started with, for the job to inherit.

@@ -1,41 +1,43 @@
 //! Where the records of a live run go: the file, the live view, the analysis and the exports.
 
 use std::{
-    ffi::OsString,
-    io,
-    os::unix::ffi::{OsStrExt, OsStringExt},
-    path::{Path, PathBuf},
+    io, mem,
+    thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
+use super::{BRIEFLY, Files, View};
 use crate::{
     analysis::{Analysis, Report, diff::Recording},
     cli::Trace,
     commands::export::{Live, News, Watch},
-    host,
+    outfile::OutFile,
     output::{
-        export::json::write_line,
-        live, report,
-        ring::Store,
-        terminal::{Painter, Stream, status},
+        store::Store,
+        terminal::{Stream, status},
     },
     trace::{Record, secrets::Scrubber},
 };
 
+/// How long the ready file waits for the trace to have its name, and ibtrace before it says that it waits.
+const PATIENCE: Duration = Duration::from_secs(3);
+
 pub struct Sinks {
     scrubber: Scrubber,
+    /// These two are `None` once they cannot be written.
     file: Option<Store>,
-    /// `None` once it cannot be written.
-    stream: Option<Stream>,
-    painter: Painter,
-    json: bool,
-    quiet: bool,
-    failures_only: bool,
+    view: Option<View>,
     analysis: Analysis,
     exports: Option<Live>,
     watch: Watch,
+    /// What waits for `begin`.
+    unbegun: (Vec<Record>, Vec<OutFile>),
+    publishing: Option<JoinHandle<Result<()>>>,
+    is_json_on_errors: bool,
+    /// Whether a file is the same stream as the report's.
+    shares_stream: bool,
     /// For a run that is to be compared. It takes the place of the analysis and of all that is shown.
     pub recording: Option<Recording>,
     /// Whether an output could not take what it was given.
@@ -43,63 +45,72 @@ pub struct Sinks {
 }
 
 impl Sinks {
-    pub fn open(options: &Trace) -> Result<Self> {
-        // A command keeps standard output for itself.
-        let stream = if options.job.is_empty() {
-            Stream::Output
-        } else {
-            Stream::Error
-        };
-        // First, so that a port that is taken or a wrong URL leaves an earlier trace alone.
-        let exports = Live::open(options)?;
-        let file = options.output.as_ref().map(|path| {
-            Store::create(
-                &expand(path, &host::identity().0, std::process::id()),
-                options.access,
-                options.ring,
-            )
-        });
+    /// Writes the `first` records to the file, so that a full disk is found before the job is touched.
+    /// No earlier file is replaced before [`Self::begin`].
+    pub fn open(
+        options: &Trace,
+        files: Files,
+        recording: Option<Recording>,
+        first: Vec<Record>,
+    ) -> Result<Self> {
+        let exports = Live::open(&options.exports, files.exports)?;
+        let start = |file| Store::start(file, options.ring, options.backlog);
+        let mut file = files.trace.map(start).transpose()?;
+        if let Some(file) = &mut file {
+            file.take(&first)?;
+            file.wait(PATIENCE);
+            file.check()?;
+        }
+        let view = recording.is_none().then(|| View::open(options));
         Ok(Self {
             scrubber: options.secrets.scrubber(),
-            file: file.transpose()?,
-            stream: Some(stream),
-            painter: stream.painter(),
-            json: options.json,
-            quiet: options.quiet,
-            failures_only: options.failures,
+            file,
+            view: view.transpose()?,
             analysis: Analysis::default(),
             exports,
             watch: Watch::default(),
-            recording: None,
+            unbegun: (first, files.at_start),
+            publishing: None,
+            is_json_on_errors: options.json && View::stream(options) == Stream::Error,
+            shares_stream: files.include_standard_stream,
+            recording,
             failed: false,
         })
     }
 
-    /// Writes the header to the file at once, so that a full disk is found before the job is touched.
-    pub fn begin(&mut self, header: Record) -> Result<()> {
-        if let Some(file) = &mut self.file {
-            file.write(&header)?;
-            file.flush()?;
+    /// The job is being traced, so the files take their names.
+    pub fn begin(&mut self) {
+        let (first, mut others) = mem::take(&mut self.unbegun);
+        let named = self.file.as_ref().map(Store::publish);
+        self.exports.iter().for_each(Live::begin);
+        if !others.is_empty() {
+            let publish = move || {
+                // Whoever sees the ready file may look for the trace.
+                let _ = named.map(|named| named.recv_timeout(PATIENCE));
+                others.iter_mut().try_for_each(|file| {
+                    (file.publish())
+                        .with_context(|| format!("cannot create {}", file.path.display()))
+                })
+            };
+            match thread::Builder::new().spawn(publish) {
+                Ok(thread) => self.publishing = Some(thread),
+                Err(error) => self.fail(format!("cannot start a thread: {error}")),
+            }
         }
-        self.show_and_analyse(vec![header]);
-        Ok(())
+        self.show_and_analyse(first);
     }
 
     /// Whether there is no point in tracing on.
     pub fn is_useless(&self) -> bool {
         let is_kept = self.file.is_some() || self.exports.is_some() || self.recording.is_some();
-        self.failed || (self.stream.is_none() && !is_kept)
+        self.failed || (self.view.is_none() && !is_kept)
     }
 
+    /// Waits for no output.
     pub fn take(&mut self, mut records: Vec<Record>) {
         if !records.is_empty() {
             self.scrubber.scrub_all(&mut records);
-            self.store(|file| {
-                records
-                    .iter()
-                    .try_for_each(|record| file.write(record))
-                    .and_then(|()| file.flush())
-            });
+            self.store(|file| file.take(&records));
             self.show_and_analyse(records);
         }
     }
@@ -116,8 +127,18 @@ impl Sinks {
 
     /// Called at least once a second. Tells collectors of findings, and of what no record holds.
     pub fn tick(&mut self, oldest_in_flight: Option<Duration>) {
-        let has_collector =
-            self.file.is_some() || self.exports.is_some() || (self.json && !self.quiet);
+        // An output may have failed or caught up since its last record.
+        self.store(|file| file.take(&[]));
+        self.show_and_analyse(Vec::new());
+        if self
+            .publishing
+            .as_ref()
+            .is_some_and(JoinHandle::is_finished)
+        {
+            self.finish_publishing();
+        }
+        let shows_records = self.view.as_ref().is_some_and(View::shows_records);
+        let has_collector = self.file.is_some() || self.exports.is_some() || shows_records;
         if has_collector && self.recording.is_none() {
             let news = self.watch.look(Instant::now(), || self.analysis.report());
             self.tell(news);
@@ -140,7 +161,7 @@ impl Sinks {
         let report = self.report();
         let news = self.watch.tell(&report.findings);
         self.tell(news);
-        self.store(Store::finish);
+        self.store(Store::close);
         if let Some(exports) = &mut self.exports {
             exports.close(&report);
         }
@@ -149,41 +170,64 @@ impl Sinks {
 
     /// A status line, unless standard error is meant to hold nothing but JSON.
     pub fn progress(&self, message: String) {
-        if !(self.json && self.stream == Some(Stream::Error)) {
+        if !self.is_json_on_errors {
             status(message);
         }
     }
 
-    /// Waits for the exports first, so that the report is the last thing said.
+    /// Shows the report, and waits for every output. The report is the last thing said, unless a file
+    /// or a collector would hold it up.
     pub fn show_report(&mut self, report: &Report) {
-        self.failed |= self.exports.take().is_some_and(|exports| !exports.finish());
-        match (self.json, self.quiet) {
-            _ if self.recording.is_some() => {}
-            (true, true) => {
-                self.show((serde_json::to_string(report).unwrap_or_default() + "\n").as_bytes())
-            }
-            (true, false) if self.stream == Some(Stream::Error) => {}
-            // Standard output holds nothing but records.
-            (true, false) => drop(
-                Stream::Error.write(report::render(report, Stream::Error.painter()).as_bytes()),
-            ),
-            (false, quiet) => self.show(
-                format!(
-                    "{}{}",
-                    if quiet { "" } else { "\n" },
-                    report::render(report, self.painter)
-                )
-                .as_bytes(),
-            ),
+        let deadline = Instant::now() + BRIEFLY;
+        let is_prompt = self.file.as_ref().is_none_or(|file| file.wait(BRIEFLY))
+            && self.exports.as_ref().is_none_or(|it| it.wait(deadline));
+        if is_prompt || self.shares_stream {
+            self.finish_files();
         }
+        if let Some(view) = &mut self.view {
+            view.add_report(report);
+        }
+        self.finish_files();
+        self.show(View::finish);
+    }
+
+    fn finish_files(&mut self) {
+        self.finish_publishing();
+        if let Some(file) = self.file.as_ref().filter(|file| !file.wait(PATIENCE)) {
+            self.progress(format!(
+                "tracing has ended; waiting for {} to take the rest of the trace (repeat Ctrl-C to give it up)",
+                file.path.display()
+            ));
+            file.wait(Duration::MAX);
+        }
+        self.store(|file| file.check());
+        if let Some(file) = self.file.take().filter(|file| file.skips.total > 0) {
+            self.progress(format!(
+                "{} fell behind and lacks {} records, as its gaps say; give -o a faster place, or raise --backlog",
+                file.path.display(),
+                file.skips.total
+            ));
+        }
+        self.failed |= self.exports.take().is_some_and(|exports| !exports.finish());
+    }
+
+    fn finish_publishing(&mut self) {
+        if let Some(Ok(Err(error))) = self.publishing.take().map(JoinHandle::join) {
+            self.fail(format!("{error:#}"));
+        }
+    }
+
+    fn fail(&mut self, message: String) {
+        status(message);
+        self.failed = true;
     }
 
     fn store(&mut self, write: impl FnOnce(&mut Store) -> Result<()>) {
         if let Some(Err(error)) = self.file.as_mut().map(write) {
-            status(format!(
+            self.file = None;
+            self.fail(format!(
                 "{error:#}; what was written until now can still be explained"
             ));
-            (self.file, self.failed) = (None, true);
         }
     }
 
@@ -193,38 +237,31 @@ impl Sinks {
                 .into_iter()
                 .for_each(|record| recording.feed(record));
         }
-        let mut lines = Vec::new();
+        self.view.iter_mut().for_each(View::begin_batch);
         for record in records {
             self.watch.note(&record);
             let exported = self.exports.as_ref().map(|_| record.clone());
-            if self.quiet
-                || self.stream.is_none()
-                || (self.failures_only && live::is_uneventful(&record))
-            {
-                self.analysis.feed(record);
-            } else if self.json {
-                let _ = write_line(&mut lines, &record);
-                self.analysis.feed(record);
-            } else {
-                // A call can make its process a rank, and an exit ends one.
-                let exiting = if let Record::Exit(exit) = &record {
-                    self.analysis.rank_of(exit.pid)
-                } else {
-                    None
-                };
-                self.analysis.feed(record.clone());
-                let rank = if let Record::Call(call) = &record {
-                    self.analysis.rank_of(call.pid)
-                } else {
-                    exiting
-                };
-                lines.extend(
-                    live::line(&record, rank, self.painter)
-                        // A reading has hundreds of these, and the report has its gist.
-                        .filter(|_| !matches!(record, Record::Thread(_) | Record::Socket(_)))
-                        .unwrap_or_default()
-                        .bytes(),
-                );
+            match self.view.as_mut().filter(|view| view.wants(&record)) {
+                None => self.analysis.feed(record),
+                Some(view) if view.shows_records() => {
+                    view.add_json(&record);
+                    self.analysis.feed(record);
+                }
+                Some(view) => {
+                    // A call can make its process a rank, and an exit ends one.
+                    let exiting = if let Record::Exit(exit) = &record {
+                        self.analysis.rank_of(exit.pid)
+                    } else {
+                        None
+                    };
+                    self.analysis.feed(record.clone());
+                    let rank = if let Record::Call(call) = &record {
+                        self.analysis.rank_of(call.pid)
+                    } else {
+                        exiting
+                    };
+                    view.add_text(&record, rank);
+                }
             }
             if let Some((exports, record)) = self.exports.as_mut().zip(exported) {
                 exports.add(record, |pid| self.analysis.rank_of(pid));
@@ -233,49 +270,18 @@ impl Sinks {
         if let Some(exports) = &mut self.exports {
             exports.offer();
         }
-        self.show(&lines);
+        self.show(View::end_batch);
     }
 
-    fn show(&mut self, bytes: &[u8]) {
-        if let Some(Err(error)) = self.stream.map(|stream| stream.write(bytes)) {
-            self.stream = None;
+    fn show(&mut self, write: impl FnOnce(&mut View) -> io::Result<()>) {
+        if let Some(Err(error)) = self.view.as_mut().map(write) {
+            self.view = None;
             // A reader that has seen enough, such as `head`, is no error.
             if error.kind() != io::ErrorKind::BrokenPipe {
-                status(format!(
+                self.fail(format!(
                     "cannot write the live view (send it to a place that has room, or use --quiet): {error}"
                 ));
-                self.failed = true;
             }
         }
-    }
-}
-
-/// Replaces `%h`, `%p` and `%%`.
-pub fn expand(template: &Path, host: &str, pid: u32) -> PathBuf {
-    let mut path = Vec::new();
-    let mut rest = template.as_os_str().as_bytes();
-    while let [first, tail @ ..] = rest {
-        let (text, used) = match (first, tail.first()) {
-            (b'%', Some(b'h')) => (host.into(), 2),
-            (b'%', Some(b'p')) => (pid.to_string().into_bytes(), 2),
-            (b'%', Some(b'%')) => (vec![b'%'], 2),
-            _ => (vec![*first], 1),
-        };
-        path.extend::<Vec<u8>>(text);
-        rest = &rest[used..];
-    }
-    OsString::from_vec(path).into()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn placeholders_expand() {
-        assert_eq!(
-            expand(Path::new("t/%h.%p.%%p.%x%"), "node1", 42),
-            Path::new("t/node1.42.%p.%x%")
-        );
     }
 }

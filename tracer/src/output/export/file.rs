@@ -1,41 +1,52 @@
 //! The file of an export, whose compression ends with a write that can fail like any other.
 
-use std::{
-    fs::File,
-    io::{self, BufWriter, Write},
-    path::Path,
-};
+use std::io::{self, BufWriter, Write};
 
 use flate2::{Compression, write::GzEncoder};
+
+use crate::outfile::OutFile;
 
 pub struct Output(BufWriter<Box<dyn Encoder>>);
 
 trait Encoder: Write + Send {
+    fn file(&mut self) -> &mut OutFile;
     fn end(&mut self) -> io::Result<()>;
 }
 
-impl Encoder for File {
+impl Encoder for OutFile {
+    fn file(&mut self) -> &mut OutFile {
+        self
+    }
+
     fn end(&mut self) -> io::Result<()> {
         Ok(())
     }
 }
 
-impl Encoder for zstd::Encoder<'static, File> {
+impl Encoder for zstd::Encoder<'static, OutFile> {
+    fn file(&mut self) -> &mut OutFile {
+        self.get_mut()
+    }
+
     fn end(&mut self) -> io::Result<()> {
         self.do_finish()
     }
 }
 
-impl Encoder for GzEncoder<File> {
+impl Encoder for GzEncoder<OutFile> {
+    fn file(&mut self) -> &mut OutFile {
+        self.get_mut()
+    }
+
     fn end(&mut self) -> io::Result<()> {
         self.try_finish()
     }
 }
 
 impl Output {
-    /// Compresses if `name` ends in `.zst` or `.gz`.
-    pub fn new(file: File, name: Option<&Path>) -> io::Result<Self> {
-        let encoder: Box<dyn Encoder> = match name.and_then(|name| name.extension()?.to_str()) {
+    /// Compresses if the name ends in `.zst` or `.gz`.
+    pub fn new(file: OutFile) -> io::Result<Self> {
+        let encoder: Box<dyn Encoder> = match file.path.extension().and_then(|it| it.to_str()) {
             Some("zst") => Box::new(zstd::Encoder::new(file, 1)?),
             Some("gz") => Box::new(GzEncoder::new(file, Compression::fast())),
             _ => Box::new(file),
@@ -43,10 +54,17 @@ impl Output {
         Ok(Self(BufWriter::with_capacity(1 << 16, encoder)))
     }
 
-    /// Nothing may be written after this.
+    /// Flushes, and gives the file its name before it is finished: for a format that is read as it grows.
+    pub fn publish(&mut self) -> io::Result<()> {
+        self.flush()?;
+        self.0.get_mut().file().publish()
+    }
+
+    /// Gives the file its name, if it lacks it. Nothing may be written after this.
     pub fn finish(&mut self) -> io::Result<()> {
         self.flush()?;
-        self.0.get_mut().end()
+        self.0.get_mut().end()?;
+        self.0.get_mut().file().publish()
     }
 }
 

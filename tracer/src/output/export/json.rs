@@ -46,7 +46,7 @@ impl Exporter for Lines {
     }
 
     fn flush(&mut self) -> Result<()> {
-        Ok(self.0.flush()?)
+        Ok(self.0.publish()?)
     }
 
     fn finish(&mut self) -> Result<()> {

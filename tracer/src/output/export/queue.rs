@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
         mpsc::{self, Receiver, RecvTimeoutError, Sender},
     },
     thread,
@@ -20,6 +20,8 @@ pub const CAPACITY: usize = 1 << 15;
 /// Calls cannot use this part, so that a flood of them does not push out a finding.
 const RESERVE: usize = 1 << 12;
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
+/// How long a run that cannot start waits for an unnamed file to be removed.
+const CLEAN_UP: Duration = Duration::from_secs(1);
 
 /// What an exporter and the tracer tell each other outside the queue.
 #[derive(Default)]
@@ -30,6 +32,7 @@ pub struct Ledger {
     dropped: AtomicU64,
     /// Set when tracing has ended: the time at which ibtrace stops waiting.
     deadline: OnceLock<Instant>,
+    is_whole: AtomicBool,
 }
 
 impl Ledger {
@@ -57,6 +60,7 @@ impl Ledger {
 }
 
 enum Message {
+    Begin,
     Items(Vec<Arc<Item>>),
     Pulse(Arc<Pulse>),
     Close,
@@ -68,11 +72,12 @@ pub struct Worker {
     capacity: usize,
     queued: Arc<AtomicUsize>,
     sender: Sender<Message>,
+    /// Closes when the thread ends.
     finished: Receiver<()>,
 }
 
 impl Worker {
-    /// If the exporter fails, its error is shown after `advice`, and it gets nothing more.
+    /// The exporter is left alone until [`Self::begin`]. If it fails, its error is shown after `advice`, and it gets nothing more.
     pub fn start(
         exporter: Box<dyn Exporter>,
         capacity: usize,
@@ -88,13 +93,23 @@ impl Worker {
             sender,
             finished,
         };
-        let queued = worker.queued.clone();
-        let work = move || match serve(exporter, &messages, &queued) {
-            Ok(()) => _ = finish.send(()),
-            Err(error) => status(format!("{advice}: {error:#}")),
+        let (queued, ledger) = (worker.queued.clone(), worker.ledger.clone());
+        let work = move || {
+            let _finish = finish;
+            if !matches!(messages.recv(), Ok(Message::Begin)) {
+                return drop(exporter);
+            }
+            match serve(exporter, &messages, &queued) {
+                Ok(()) => ledger.is_whole.store(true, Relaxed),
+                Err(error) => status(format!("{advice}: {error:#}")),
+            }
         };
         thread::Builder::new().name("export".into()).spawn(work)?;
         Ok(worker)
+    }
+
+    pub fn begin(&self) {
+        let _ = self.sender.send(Message::Begin);
     }
 
     /// Queues the items for which there is room, and counts the rest as dropped.
@@ -140,12 +155,23 @@ impl Worker {
         let _ = self.sender.send(Message::Close);
     }
 
-    /// Waits until the exporter has finished, has failed or has run out of time.
-    pub fn wait(&self) -> Result<(), RecvTimeoutError> {
+    /// Waits until the exporter has ended or its patience has, but no later than `limit`. Says whether
+    /// it finished or failed, if it did either.
+    pub fn wait(&self, limit: Option<Instant>) -> Option<bool> {
         let now = Instant::now();
-        let deadline = self.ledger.deadline().unwrap_or(now);
-        self.finished
-            .recv_timeout(deadline.saturating_duration_since(now))
+        let deadline = limit.into_iter().chain(self.ledger.deadline()).min();
+        let left = deadline.unwrap_or(now).saturating_duration_since(now);
+        let has_ended = self.finished.recv_timeout(left) != Err(RecvTimeoutError::Timeout);
+        has_ended.then(|| self.ledger.is_whole.load(Relaxed))
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if self.ledger.deadline().is_none() {
+            self.close(CLEAN_UP);
+            self.wait(None);
+        }
     }
 }
 
@@ -154,6 +180,7 @@ fn serve(
     messages: &Receiver<Message>,
     queued: &AtomicUsize,
 ) -> Result<()> {
+    exporter.flush()?;
     let mut flushed = Instant::now();
     loop {
         match messages.recv_timeout(FLUSH_EVERY) {
@@ -168,7 +195,7 @@ fn serve(
                 queued.fetch_sub(1, Relaxed);
             }
             Ok(Message::Close) | Err(RecvTimeoutError::Disconnected) => return exporter.finish(),
-            Err(RecvTimeoutError::Timeout) => {}
+            Ok(Message::Begin) | Err(RecvTimeoutError::Timeout) => {}
         }
         if flushed.elapsed() >= FLUSH_EVERY {
             exporter.flush()?;

@@ -14,20 +14,19 @@ mod sockets;
 pub mod tests;
 
 use std::{
-    fs::File,
     io::{self, Write},
     mem,
-    path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use past::Past;
 
+use super::{spool::Spool, store::Files};
 use crate::{
-    outfile::{Access, Draft, Place},
+    outfile::{OutFile, Place},
     trace::{
         Gap, GapKind, Record,
-        writer::{LEVEL, Writer, cannot_write, is_compressed, write_line},
+        writer::{LEVEL, write_line},
     },
 };
 
@@ -37,7 +36,7 @@ const MAX_PAST: u64 = 32 << 20;
 /// About how much better than its text a compressed ring holds the past.
 const SHRINKING: u64 = 8;
 
-/// Reads the value of `--ring`.
+/// Reads the value of `--ring` or `--backlog`.
 pub fn size(text: &str) -> Result<u64, String> {
     let upper = text.to_ascii_uppercase();
     let bare = upper.trim_end_matches("IB").trim_end_matches('B');
@@ -53,49 +52,24 @@ pub fn size(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "give a size of at least 64K, such as 200M or 2G".into())
 }
 
-/// Where a live run's records are stored.
-pub enum Store {
-    Whole(Writer),
-    Ring(Box<Ring>),
-}
-
-impl Store {
-    pub fn create(path: &Path, access: Access, ring: Option<u64>) -> Result<Self> {
-        Ok(match ring {
-            Some(size) => Self::Ring(Box::new(Ring::create(path, access, size)?)),
-            None => Self::Whole(Writer::create(path, access)?),
-        })
-    }
-
-    pub fn write(&mut self, record: &Record) -> Result<()> {
-        match self {
-            Self::Whole(writer) => writer.write(record),
-            Self::Ring(ring) => ring.write(record).with_context(|| cannot_write(&ring.path)),
-        }
-    }
-
-    pub fn flush(&mut self) -> Result<()> {
-        match self {
-            Self::Whole(writer) => writer.flush(),
-            Self::Ring(ring) => ring.flush().with_context(|| cannot_write(&ring.path)),
-        }
-    }
-
-    pub fn finish(&mut self) -> Result<()> {
-        match self {
-            Self::Whole(writer) => writer.finish(),
-            Self::Ring(ring) => ring.finish().with_context(|| cannot_write(&ring.path)),
-        }
-    }
+/// Where the successors of `file` go.
+pub fn place(file: &OutFile) -> Result<Place> {
+    let place = file.place().filter(|place| !place.is_stream());
+    place.with_context(|| {
+        format!(
+            "--ring needs a plain file that it can replace, and {} is none",
+            file.path.display()
+        )
+    })
 }
 
 pub struct Ring {
-    path: PathBuf,
+    files: Spool<Files>,
     place: Place,
     size: u64,
-    /// Each with its length.
-    file: (File, u64),
-    successor: Option<(Draft, u64)>,
+    /// The lengths that the two files have once the spool is empty.
+    length: u64,
+    successor: Option<u64>,
     past: Past,
     /// The lines that have not been written yet.
     pending: Vec<u8>,
@@ -103,24 +77,19 @@ pub struct Ring {
 }
 
 impl Ring {
-    fn create(path: &Path, access: Access, size: u64) -> Result<Self> {
-        let place = access.place(path).with_context(|| cannot_write(path))?;
-        ensure!(
-            !place.is_stream(),
-            "--ring needs a plain file that it can replace, and {} is none",
-            path.display()
-        );
-        // By a replacement, so that a place which allows none is found out now.
-        let file = place
-            .replace(|_| Ok(()))
-            .with_context(|| cannot_write(path))?;
-        let encoder = is_compressed(path).then(|| zstd::Encoder::new(Vec::new(), LEVEL));
+    pub fn new(
+        files: Spool<Files>,
+        place: Place,
+        size: u64,
+        is_compressed: bool,
+    ) -> io::Result<Self> {
+        let encoder = is_compressed.then(|| zstd::Encoder::new(Vec::new(), LEVEL));
         let shrinking = if encoder.is_some() { SHRINKING } else { 1 };
         Ok(Self {
-            path: path.into(),
+            files,
             place,
             size,
-            file: (file, 0),
+            length: 0,
             successor: None,
             past: Past::new((size / 4 * shrinking).min(MAX_PAST) as usize),
             pending: Vec::new(),
@@ -133,7 +102,7 @@ impl Ring {
         (self.size / 16).min(32 << 20) as usize
     }
 
-    fn write(&mut self, record: &Record) -> io::Result<()> {
+    pub fn write(&mut self, record: &Record) -> io::Result<()> {
         let mut line = Vec::with_capacity(384);
         write_line(&mut line, record)?;
         if line.len() > 2 * self.step() {
@@ -163,7 +132,7 @@ impl Ring {
         Ok(())
     }
 
-    fn flush(&mut self) -> io::Result<()> {
+    pub fn flush(&mut self) -> io::Result<()> {
         if self.pending.is_empty() {
             return Ok(());
         }
@@ -175,25 +144,29 @@ impl Ring {
         }
         // The end of a frame takes a few bytes more.
         let needed = 2 * (bytes.len() as u64 + 8);
-        let is_full = |(_, length): &mut (Draft, u64)| self.file.1 + *length + needed > self.size;
-        if let Some((successor, length)) = self.successor.take_if(is_full) {
-            self.file = (successor.publish()?, length);
+        let is_full = |length: &mut u64| self.length + *length + needed > self.size;
+        if let Some(length) = self.successor.take_if(is_full) {
+            self.length = length;
+            self.files.then(0, |files| {
+                if let Some(successor) = files.successor.take() {
+                    files.current = successor.publish()?.into();
+                }
+                Ok(())
+            });
         }
-        self.append(&bytes)?;
-        if self.successor.is_none() && self.file.1 >= self.size / 3 {
+        self.append(&bytes);
+        if self.successor.is_none() && self.length >= self.size / 3 {
             self.begin_successor()?;
         }
         Ok(())
     }
 
-    fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.file.0.write_all(bytes)?;
-        self.file.1 += bytes.len() as u64;
-        if let Some((successor, length)) = &mut self.successor {
-            successor.file().write_all(bytes)?;
+    fn append(&mut self, bytes: &[u8]) {
+        self.files.push(bytes);
+        self.length += bytes.len() as u64;
+        if let Some(length) = &mut self.successor {
             *length += bytes.len() as u64;
         }
-        Ok(())
     }
 
     /// What follows can then be read without what came before.
@@ -202,12 +175,13 @@ impl Ring {
             return Ok(());
         };
         let end = mem::replace(encoder, zstd::Encoder::new(Vec::new(), LEVEL)?).finish()?;
-        self.append(&end)
+        self.append(&end);
+        Ok(())
     }
 
     fn begin_successor(&mut self) -> io::Result<()> {
         self.end_frame()?;
-        let room = (self.size / 4).min(self.size.saturating_sub(self.file.1));
+        let room = (self.size / 4).min(self.size.saturating_sub(self.length));
         let mut text = self.past.text();
         let start = loop {
             let stored = match self.encoder {
@@ -219,15 +193,22 @@ impl Ring {
             }
             text = self.past.text();
         };
-        let mut successor = self.place.draft()?;
-        successor.file().write_all(&start)?;
-        self.successor = Some((successor, start.len() as u64));
+        self.successor = Some(start.len() as u64);
+        let place = self.place.clone();
+        self.files.then(start.len(), move |files| {
+            let successor = files.successor.insert(place.draft()?);
+            successor.file().write_all(&start)
+        });
         Ok(())
     }
 
-    fn finish(&mut self) -> io::Result<()> {
+    pub fn finish(&mut self) -> io::Result<()> {
         self.flush()?;
         self.successor = None;
+        self.files.then(0, |files| {
+            files.successor = None;
+            Ok(())
+        });
         self.end_frame()
     }
 }

@@ -1,10 +1,13 @@
 //! What the past keeps, and that a verdict does not depend on where the ring was cut.
 
+use std::fs::File;
+
 use serde_json::{Value, json};
 
 use super::*;
 use crate::{
     analysis::Analysis,
+    outfile::{Access, Outputs},
     trace::{Time, reader},
 };
 
@@ -225,17 +228,24 @@ fn the_files_never_outgrow_the_size_and_are_whole_after_each_write() {
     let folder = tempfile::tempdir().unwrap();
     for (name, steps) in [("ring.jsonl", 200), ("ring.zst", 1500)] {
         let (path, job) = (folder.path().join(name), Job::of(steps));
-        let mut ring = Ring::create(&path, Access::default(), SMALLEST).unwrap();
+        let mut current = (Outputs::new(|_| false).open("-o", &path, Access::default())).unwrap();
+        current.publish().unwrap();
+        let (place, successor) = (place(&current).unwrap(), None);
+        let files = Spool::start(Files { current, successor }, usize::MAX).unwrap();
+        let mut ring = Ring::new(files.clone(), place, SMALLEST, name.ends_with("zst")).unwrap();
         let mut was_cut = false;
         for (at, record) in job.0.iter().enumerate() {
             ring.write(record).unwrap();
             if at % 7 == 0 {
                 ring.flush().unwrap();
             }
-            let successor = ring
-                .successor
-                .as_mut()
-                .map(|(draft, _)| draft.file().metadata().unwrap().len());
+            let (sender, length) = std::sync::mpsc::channel();
+            files.then(0, move |files| {
+                let successor = files.successor.as_mut();
+                let length = successor.map(|draft| draft.file().metadata().unwrap().len());
+                sender.send(length).map_err(io::Error::other)
+            });
+            let successor = length.recv().unwrap();
             assert!(path.metadata().unwrap().len() + successor.unwrap_or(0) <= SMALLEST);
             if at % (7 * steps as usize / 5) == 0 {
                 let stored = read(File::open(&path).unwrap());
@@ -246,6 +256,7 @@ fn the_files_never_outgrow_the_size_and_are_whole_after_each_write() {
             }
         }
         ring.finish().unwrap();
+        assert!(files.wait(std::time::Duration::MAX) && files.check().is_ok());
         assert!(was_cut, "{name}");
     }
     assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 2);

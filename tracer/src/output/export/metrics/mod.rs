@@ -181,20 +181,16 @@ impl Metrics {
 pub struct Text<F> {
     metrics: Metrics,
     write: F,
-    written: Instant,
+    written: Option<Instant>,
 }
 
 impl<F: FnMut(&str) -> io::Result<()> + Send> Text<F> {
-    pub fn new(metrics: Metrics, write: F) -> Result<Self> {
-        let mut text = Self {
+    pub fn new(metrics: Metrics, write: F) -> Self {
+        Self {
             metrics,
             write,
-            written: Instant::now(),
-        };
-        if text.metrics.is_tracing {
-            text.finish()?;
+            written: None,
         }
-        Ok(text)
     }
 }
 
@@ -209,8 +205,9 @@ impl<F: FnMut(&str) -> io::Result<()> + Send> Exporter for Text<F> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        if self.metrics.is_tracing && self.written.elapsed() >= REWRITE_EVERY {
-            self.written = Instant::now();
+        let is_due = self.written.is_none_or(|it| it.elapsed() >= REWRITE_EVERY);
+        if self.metrics.is_tracing && is_due {
+            self.written = Some(Instant::now());
             // A disk that is full for a while must not end a daemon's metrics. The file's own time
             // stamp shows the lapse, and the last attempt reports it.
             let _ = self.finish();

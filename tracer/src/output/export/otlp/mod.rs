@@ -8,7 +8,6 @@ mod tls;
 mod wire;
 
 use std::{
-    io::Write,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -150,7 +149,7 @@ impl Exporter for Lines {
 
     fn flush(&mut self) -> Result<()> {
         self.write(DELAY)?;
-        Ok(self.out.flush()?)
+        Ok(self.out.publish()?)
     }
 
     fn finish(&mut self) -> Result<()> {

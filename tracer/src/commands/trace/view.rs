@@ -1,0 +1,146 @@
+//! What a live run shows: a line for each record, as text or JSON, and then the report.
+
+use std::{io, mem, time::Duration};
+
+use crate::{
+    analysis::{Report, words::counted},
+    cli::Trace,
+    host::clock,
+    output::{
+        export::json::write_line,
+        live, report,
+        skips::Skips,
+        spool::{Room, Spool},
+        terminal::{self, Painter, Stream, UNSURE},
+    },
+    trace::Record,
+};
+
+pub struct View {
+    stream: Stream,
+    spool: Spool<Stream>,
+    painter: Painter,
+    json: bool,
+    quiet: bool,
+    failures_only: bool,
+    /// As it was when this batch began.
+    room: Room,
+    lines: Vec<u8>,
+    skips: Skips,
+}
+
+impl View {
+    pub fn open(options: &Trace) -> io::Result<Self> {
+        let stream = Self::stream(options);
+        Ok(Self {
+            stream,
+            spool: stream.spool(Self::backlog(options, stream))?,
+            painter: stream.painter(),
+            json: options.json,
+            quiet: options.quiet,
+            failures_only: options.failures,
+            room: Room::Everything,
+            lines: Vec::new(),
+            skips: Skips::default(),
+        })
+    }
+
+    /// A command keeps standard output for itself.
+    pub fn stream(options: &Trace) -> Stream {
+        if options.job.is_empty() {
+            Stream::Output
+        } else {
+            Stream::Error
+        }
+    }
+
+    /// Someone who watches a terminal is better served by what happens now than by every line.
+    pub fn backlog(options: &Trace, stream: Stream) -> usize {
+        const FOR_A_PERSON: usize = 128 << 10;
+        if stream.is_terminal() && !options.json {
+            options.backlog.min(FOR_A_PERSON)
+        } else {
+            options.backlog
+        }
+    }
+
+    pub fn wants(&self, record: &Record) -> bool {
+        !(self.quiet || self.failures_only && live::is_uneventful(record))
+    }
+
+    pub fn shows_records(&self) -> bool {
+        self.json && !self.quiet
+    }
+
+    pub fn begin_batch(&mut self) {
+        self.room = self.spool.room();
+    }
+
+    pub fn add_json(&mut self, record: &Record) {
+        if self.skips.admit(record, self.room) {
+            self.state_loss();
+            let _ = write_line(&mut self.lines, record);
+        }
+    }
+
+    /// `rank` is that of the record's process.
+    pub fn add_text(&mut self, record: &Record, rank: Option<u32>) {
+        // A reading has hundreds of these, and the report has its gist.
+        if !matches!(record, Record::Thread(_) | Record::Socket(_))
+            && let Some(line) = live::line(record, rank, self.painter)
+            && self.skips.admit(record, self.room)
+        {
+            self.state_loss();
+            self.lines.extend(line.bytes());
+        }
+    }
+
+    fn state_loss(&mut self) {
+        if self.json {
+            if let Some(gap) = self.skips.take_gap(clock::now) {
+                let _ = write_line(&mut self.lines, &gap);
+            }
+        } else if let Some(count) = self.skips.take_count() {
+            let notice = format!(
+                "--- skipped {} here, because this view fell behind; the report and the trace do not depend on it ---",
+                counted(count, "line")
+            );
+            let notice = self.painter.paint(UNSURE, notice) + "\n";
+            self.lines.extend(notice.bytes());
+        }
+    }
+
+    /// Never waits. An error may be that of earlier lines.
+    pub fn end_batch(&mut self) -> io::Result<()> {
+        if self.room == Room::Everything {
+            self.state_loss();
+        }
+        self.spool.push(&mem::take(&mut self.lines));
+        self.spool.check()
+    }
+
+    /// The report is never left out, however far behind the reader is.
+    pub fn add_report(&mut self, report: &Report) {
+        self.state_loss();
+        let text = match (self.json, self.quiet) {
+            (true, true) => serde_json::to_string(report).unwrap_or_default() + "\n",
+            // The stream holds nothing but records.
+            (true, false) => {
+                if self.stream == Stream::Output {
+                    terminal::write_error(&report::render(report, Stream::Error.painter()));
+                }
+                String::new()
+            }
+            (false, true) => report::render(report, self.painter),
+            (false, false) => format!("\n{}", report::render(report, self.painter)),
+        };
+        self.lines.extend(text.bytes());
+        self.spool.push(&mem::take(&mut self.lines));
+    }
+
+    /// Waits for the reader, for as long as it takes.
+    pub fn finish(&mut self) -> io::Result<()> {
+        self.spool.wait(Duration::MAX);
+        self.spool.check()
+    }
+}
