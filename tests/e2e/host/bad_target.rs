@@ -26,9 +26,11 @@ fn no_permission(scratch: &Scratch) -> Result<()> {
         .run("copy", &mut shell(r#"install "$IBTRACE" ibtrace"#))?
         .expect_code(0)?;
     let job = scratch.spawn("job", &mut shell("exec cat"))?;
-    for (words, code) in [
-        (format!("-p {}", job.pid()), 2),
-        ("-- echo started".into(), 125),
+    let attach = format!("-p {}", job.pid());
+    for (words, repeated, code) in [
+        (&*attach, &*attach, 2),
+        ("-- echo --lr 3", "-- echo --lr 3", 125),
+        ("-q -- echo --hf Zq7Xk2", "-q -- COMMAND", 125),
     ] {
         let script =
             format!("setpriv --reuid 65534 --regid 65534 --clear-groups ./ibtrace {words}");
@@ -36,7 +38,7 @@ fn no_permission(scratch: &Scratch) -> Result<()> {
             .run("live", &mut shell(&script))?
             .expect_code(code)?;
         let sudo_line = format!(
-            "sudo {} {words}",
+            "sudo {} {repeated}",
             scratch.path("ibtrace").canonicalize()?.display()
         );
         expect_message(&run, &["CAP_SYS_ADMIN", &sudo_line])?;

@@ -5,7 +5,11 @@ use std::{fs, os::unix::fs::MetadataExt};
 use anyhow::{Context, Result, ensure};
 use nix::unistd::geteuid;
 
-use crate::{capture::Target, host::process::Status};
+use crate::{
+    capture::Target,
+    host::process::Status,
+    trace::secrets::{command_line, mask_text},
+};
 
 struct Capability {
     name: &'static str,
@@ -103,14 +107,24 @@ pub fn check_reach(target: &Target) -> Result<Option<String>> {
     }))
 }
 
-/// Our own command under sudo, with a full path since sudo has a `PATH` of its own.
+/// Our own command under sudo, with a full path since sudo has a `PATH` of its own. Standard error may
+/// be a job's log, so a command that could hold a secret is not repeated.
 fn sudo_line() -> String {
     let program = std::env::current_exe().map_or_else(|_| "ibtrace".into(), Into::into);
     let words = [program].into_iter().chain(std::env::args_os().skip(1));
-    let quote = |word: std::ffi::OsString| {
-        shlex::try_quote(&word.to_string_lossy())
+    let mut words = Vec::from_iter(words.map(|word| word.to_string_lossy().into_owned()));
+    if let Some(dashes) = words.iter().position(|word| word == "--")
+        && command_line::mask(&words[dashes + 1..]) != words[dashes + 1..]
+    {
+        words.splice(dashes + 1.., ["COMMAND".into()]);
+    }
+    let quote = |word: &String| {
+        shlex::try_quote(&mask_text(word))
             .unwrap_or_default()
             .into_owned()
     };
-    format!("sudo {}", words.map(quote).collect::<Vec<_>>().join(" "))
+    format!(
+        "sudo {}",
+        words.iter().map(quote).collect::<Vec<_>>().join(" ")
+    )
 }
