@@ -1,13 +1,13 @@
 //! `ibtrace manual` and `ibtrace completions`: both are made from the command line's own definition.
 
-use std::{fs, path::PathBuf};
+use std::{fs, io, path::PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Args, CommandFactory};
 use clap_complete::Shell;
 
 use super::{exit, print};
-use crate::cli::Cli;
+use crate::{cli::Cli, outfile::UNFINISHED};
 
 #[derive(Args)]
 pub struct Completions {
@@ -51,13 +51,21 @@ fn with_job_after_dashes(script: &str) -> String {
 }
 
 pub fn pages(Pages { folder }: &Pages) -> Result<u8> {
-    fs::create_dir_all(folder)
-        .and_then(|()| clap_mangen::generate_to(Cli::command(), folder))
-        .with_context(|| {
-            format!(
-                "cannot write the man pages to {} (name a folder that you can write)",
-                folder.display()
-            )
-        })?;
+    // No old page is replaced before all the new ones are whole.
+    let write = || -> io::Result<()> {
+        fs::create_dir_all(folder)?;
+        let drafts = tempfile::TempDir::with_prefix_in(UNFINISHED, folder)?;
+        clap_mangen::generate_to(Cli::command(), drafts.path())?;
+        fs::read_dir(drafts.path())?.try_for_each(|page| {
+            let page = page?;
+            fs::rename(page.path(), folder.join(page.file_name()))
+        })
+    };
+    write().with_context(|| {
+        format!(
+            "cannot write the man pages to {} (name a writable folder that has room)",
+            folder.display()
+        )
+    })?;
     Ok(exit::DONE)
 }

@@ -25,7 +25,7 @@ pub fn tests() -> Vec<Test> {
 fn prepare(scratch: &Scratch) -> Result<()> {
     let script = r#"set -e; mkdir -p work/runs/0 work/pair work/bin work/pkg; cd work
         cp "$0" old; cp old other; ln -s old symbolic; ln old hard; ln old runs/0/trace
-        for name in a b c d e pair/reference.jsonl pair/job.jsonl pkg/train.py; do echo "old $name" >$name; done
+        for name in a b c d e ibtrace-check.1 pair/reference.jsonl pair/job.jsonl pkg/train.py; do echo "old $name" >$name; done
         printf '#!/bin/sh\ntouch started\n' >bin/job; chmod +x bin/job; ln -s new dangling"#;
     let mut script = shell(script);
     script.arg(source("fixtures/export/memlock.jsonl"));
@@ -112,6 +112,7 @@ fn writes_that_fail(scratch: &Scratch) -> Result<()> {
         "export -f chrome -o a old",
         "export --redact -o new old",
         "check -o old",
+        "manual .",
     ]
     .map(|words| format!("trap '' XFSZ; prlimit --fsize=300 $IBTRACE {words}"));
     let cases = scripts.each_ref().map(|it| (it.as_str(), 2, "has room"));
