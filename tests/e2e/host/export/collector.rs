@@ -28,6 +28,7 @@ pub fn tests() -> Vec<Test> {
         Test::new("tls", &[PYTHON, Need::Program("openssl")], tls),
         Test::new("live_run_retries_until_all_has_arrived", LIVE, retries),
         Test::new("silent_one_holds_up_nothing", LIVE, silent),
+        Test::new("stored_trace_is_written_meanwhile", &[PYTHON], meanwhile),
         Test::new("absent_one_is_not_waited_for", LIVE, absent),
     ]
 }
@@ -265,6 +266,31 @@ fn silent(scratch: &Scratch) -> Result<()> {
         "{live}"
     );
     Ok(())
+}
+
+/// `export` would wait for ever for this collector, yet its file is whole.
+fn meanwhile(scratch: &Scratch) -> Result<()> {
+    recorded(scratch, "memlock", "a", "7")?;
+    let expected = export(scratch, "jsonl", &["a.jsonl"])?;
+    let collector = Collector::start(scratch, &["silence"])?;
+    let mut command = ibtrace();
+    command.args([
+        "export",
+        "a.jsonl",
+        "-o",
+        "copy",
+        "--otlp",
+        &collector.url(),
+    ]);
+    command.envs([
+        ("OTEL_EXPORTER_OTLP_TIMEOUT", "0"),
+        ("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "1"),
+    ]);
+    let _waiting = scratch.spawn("send", &mut command)?;
+    wait_until("the file, and a request", || {
+        let copy = fs::read_to_string(scratch.path("copy")).unwrap_or_default();
+        Ok(copy == expected && !heard(scratch)?.0.is_empty())
+    })
 }
 
 fn absent(scratch: &Scratch) -> Result<()> {

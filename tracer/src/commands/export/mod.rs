@@ -6,9 +6,11 @@ mod watch;
 
 use std::{
     collections::HashSet,
-    io::{self, BufWriter, Seek},
+    io::{self, BufWriter, Read, Seek, SeekFrom},
+    panic::resume_unwind,
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, Mutex, PoisonError},
+    thread,
     time::Duration,
 };
 
@@ -22,7 +24,7 @@ pub use watch::{News, Watch};
 
 use super::{exit, load};
 use crate::{
-    analysis::{Analysis, Report},
+    analysis::{Analysis, Report, exported::Ranks},
     cli::duration,
     outfile::{Access, Outputs},
     output::export::{
@@ -96,11 +98,9 @@ fn read(options: &Options) -> Result<Reading> {
         load::records(&options.paths, take)?;
     }
     let spool = written.and_then(|()| spool.into_inner()?.finish());
-    let mut spool = spool.context(NO_ROOM)?;
-    spool.rewind()?;
     Ok(Reading {
         analysis,
-        spool,
+        spool: spool.context(NO_ROOM)?,
         earliest: starts.into_iter().min().unwrap_or_default(),
     })
 }
@@ -128,8 +128,7 @@ fn export(options: &Options) -> Result<()> {
     });
     let destination = destination.transpose()?;
     let ledger = Arc::new(Ledger::default());
-    // Each with what to say if it fails.
-    let mut exporters: Vec<(Box<dyn Exporter>, Option<String>)> = Vec::new();
+    let mut senders: Vec<Box<dyn Exporter>> = Vec::new();
     if let Some(url) = &options.otlp {
         let given = Given::read(&otlp::environment);
         for signal in Signal::ALL {
@@ -139,7 +138,7 @@ fn export(options: &Options) -> Result<()> {
                 ledger.clone(),
                 Patience::Stored(options.otlp_wait),
             )?;
-            exporters.push((Box::new(otlp::Sender::new(client, &given)), None));
+            senders.push(Box::new(otlp::Sender::new(client, &given)));
         }
     }
     let Reading {
@@ -147,50 +146,79 @@ fn export(options: &Options) -> Result<()> {
         spool,
         earliest,
     } = read(options)?;
-    if let Some(destination) = destination {
-        let advice = Some(destination.advice());
-        exporters.insert(0, (destination.exporter(earliest, false)?, advice));
-    }
-    let (report, mut roster) = (analysis.report(), Roster::knowing(analysis.final_ranks()));
+    let job = Job {
+        report: analysis.report(),
+        ranks: analysis.final_ranks(),
+        spool: Mutex::new(spool),
+    };
     drop(analysis);
 
-    let advised = |outcome: Result<()>, advice: &Option<String>| match advice {
-        Some(advice) => outcome.with_context(|| advice.clone()),
-        None => outcome,
+    let write = |destination: Destination| {
+        let (advice, is_trace) = (destination.advice(), destination.format == Format::Jsonl);
+        let exporter = destination.exporter(earliest, false)?;
+        job.give_to(vec![exporter], is_trace)?.context(advice)
     };
-    let mut offer = |item: &Item, skipped: usize| {
-        let exporters = exporters.iter_mut().skip(skipped);
-        (exporters.filter(|(exporter, _)| exporter.wants()(&item.record)))
-            .try_for_each(|(exporter, advice)| advised(exporter.take(item), advice))
-    };
-    let (mut recorded, mut outcome) = (RecordedGaps::default(), Ok(()));
-    let records = zstd::Decoder::new(spool)?;
-    reader::read(records, |record| {
-        if outcome.is_ok() {
-            recorded.note(&record);
-            outcome = offer(&roster.item(record, |_| None), 0);
-        }
-    })
-    .context(NO_ROOM)?;
-    outcome?;
-    // A trace that held the gaps which are derived from it would have each of them twice.
-    let traces = usize::from(options.format() == Some(Format::Jsonl));
-    for item in recorded.others(&report, &roster) {
-        offer(&item, traces)?;
-    }
-    for finding in report.findings {
-        offer(
-            &roster.item(Record::Finding(Box::new(finding)), |_| None),
-            0,
-        )?;
-    }
-    (exporters.iter_mut()).try_for_each(|(exporter, advice)| advised(exporter.finish(), advice))?;
+    // Side by side, so that neither the file nor the collector waits for the other, or fails with it.
+    thread::scope(|scope| {
+        let send = || job.give_to(senders, false)?;
+        let sending =
+            (options.otlp.as_ref()).map(|_| thread::Builder::new().spawn_scoped(scope, send));
+        let sending = sending.transpose()?;
+        let written = destination.map_or(Ok(()), write);
+        let sent = sending.map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        written.and(sent.unwrap_or(Ok(())))
+    })?;
     let rejected = ledger.dropped();
     ensure!(
         rejected == 0,
         "the collector rejected {rejected} of the spans and logs; see its own log"
     );
     Ok(())
+}
+
+/// What has been read. Any number of threads can go through it.
+struct Job {
+    report: Report,
+    ranks: Ranks,
+    spool: Mutex<SpooledTempFile>,
+}
+
+impl Job {
+    /// The outer error is the spool's, and the inner one an exporter's.
+    fn give_to(&self, mut exporters: Vec<Box<dyn Exporter>>, is_trace: bool) -> Result<Result<()>> {
+        let mut roster = Roster::knowing(self.ranks.clone());
+        let mut offer = |item: &Item| {
+            (exporters.iter_mut().filter(|it| it.wants()(&item.record)))
+                .try_for_each(|it| it.take(item))
+        };
+        let (mut recorded, mut outcome) = (RecordedGaps::default(), Ok(()));
+        let records = zstd::Decoder::new(Cursor(&self.spool, 0))?;
+        reader::read(records, |record| {
+            if outcome.is_ok() {
+                recorded.note(&record);
+                outcome = offer(&roster.item(record, |_| None));
+            }
+        })
+        .context(NO_ROOM)?;
+        let mut derived = recorded.others(&self.report, &roster);
+        // A trace that held the gaps which are derived from it would have each of them twice.
+        derived.retain(|_| !is_trace);
+        let findings = self.report.findings.iter().cloned();
+        derived.extend(findings.map(|it| roster.item(Record::Finding(Box::new(it)), |_| None)));
+        let outcome = outcome.and_then(|()| derived.iter().try_for_each(offer));
+        Ok(outcome.and_then(|()| exporters.iter_mut().try_for_each(|it| it.finish())))
+    }
+}
+
+/// One reader's position in the spool.
+struct Cursor<'a>(&'a Mutex<SpooledTempFile>, u64);
+
+impl Read for Cursor<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut spool = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        spool.seek(SeekFrom::Start(self.1))?;
+        spool.read(buffer).inspect(|count| self.1 += *count as u64)
+    }
 }
 
 /// The gaps that have a record. A report has others, which the analysis derives.
