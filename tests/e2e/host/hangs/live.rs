@@ -6,11 +6,10 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 use support::{Process, Report, Scratch, Test, ibtrace, wait_until};
 
-use super::hanger::{self, ODD, POLLING, STALL, Variables, expect};
+use super::ranks::{self, NEEDS, ODD, POLLING, STALL, Variables, expect};
 use crate::host::{
     PROBES,
     job::{self, TRACE},
-    nccl_api::trainer::TRACED_NEEDS,
     steps::watch,
 };
 
@@ -18,10 +17,10 @@ const SO_FAR: &str = "so far, straggler-rank";
 
 pub fn tests() -> Vec<Test> {
     vec![
-        Test::new("a_slow_step_is_no_finding", TRACED_NEEDS, slow_step),
-        Test::new("a_stall_outlasts_its_tracer", TRACED_NEEDS, tracer_killed),
-        Test::new("a_watchdog_ends_the_job", TRACED_NEEDS, watchdog),
-        Test::new("an_attach_to_a_hung_job", TRACED_NEEDS, late_attach),
+        Test::new("a_slow_step_is_no_finding", NEEDS, slow_step),
+        Test::new("a_stall_outlasts_its_tracer", NEEDS, tracer_killed),
+        Test::new("a_watchdog_ends_the_job", NEEDS, watchdog),
+        Test::new("an_attach_to_a_hung_job", NEEDS, late_attach),
         Test::new("a_stall_beside_a_busy_thread", PROBES, beside_a_busy_thread),
         Test::new("a_stall_of_no_time_is_refused", &[], |scratch| {
             let run = scratch.run("live", ibtrace().args(["--stall", "0", "-p", "1"]))?;
@@ -31,13 +30,11 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn launch(scratch: &Scratch, scenario: &str, variables: Variables) -> Result<Process> {
-    hanger::build(scratch)?;
-    let mut job = hanger::job(scratch, scenario, 0..4, 4);
-    let mut traced = job::traced(&STALL, job.envs(variables.iter().copied()).env("GO", "go"));
+fn launch(scratch: &Scratch, case: &str, variables: Variables) -> Result<Process> {
+    let mut job = ranks::job(case, 0..4, 4);
+    let mut traced = job::traced(&STALL, job.envs(variables.iter().copied()));
     let mut tracer = scratch.spawn("live", &mut traced)?;
     tracer.send("\n")?;
-    hanger::go(scratch, &[scratch.path(TRACE)], 4)?;
     Ok(tracer)
 }
 
@@ -55,7 +52,7 @@ fn stalled_calls(scratch: &Scratch) -> Result<Vec<Value>> {
 fn slow_step(scratch: &Scratch) -> Result<()> {
     let mut tracer = launch(scratch, "slow", &[])?;
     wait_for_status(scratch, SO_FAR)?;
-    fs::write(scratch.path("go-on"), "")?;
+    tracer.send("\n")?;
     let live = tracer.wait()?.expect_code(0)?;
     ensure!(stalled_calls(scratch)?.contains(&"cuStreamSynchronize".into()));
     let report = Report::of(scratch, &scratch.path(TRACE))?;
@@ -64,11 +61,11 @@ fn slow_step(scratch: &Scratch) -> Result<()> {
 
     let traffic = &report.json["communicators"][0];
     let all_reduces = &traffic["operations"][0];
-    assert_eq!(all_reduces["calls"], 35);
-    assert_eq!(all_reduces["bytes"], 35 * 1024);
+    assert_eq!(all_reduces["calls"], 36);
+    assert_eq!(all_reduces["bytes"], 36 * 1024);
     assert_eq!(traffic["last"][0]["rank"], ODD, "{}", report.text);
     ensure!(
-        report.text.contains("35 all-reduce of 1 KiB"),
+        report.text.contains("36 all-reduce of 1 KiB"),
         "{}",
         report.text
     );
@@ -79,7 +76,7 @@ fn tracer_killed(scratch: &Scratch) -> Result<()> {
     let mut tracer = launch(scratch, "straggler", POLLING)?;
     let expected = expect("straggler-rank", &[ODD], &["3 ranks wait in all-reduce 6"]);
     let trace = scratch.path(TRACE);
-    hanger::wait_for_report(scratch, &trace, |report| Ok(expected.is_met_by(report)))?;
+    ranks::wait_for_report(scratch, &trace, |report| Ok(expected.is_met_by(report)))?;
     wait_for_status(scratch, SO_FAR)?;
     tracer.signal(libc::SIGKILL)?;
     tracer.wait()?;
@@ -101,9 +98,9 @@ fn beside_a_busy_thread(scratch: &Scratch) -> Result<()> {
 
 /// The abort makes the events finish, and the ranks that waited are the first to die.
 fn watchdog(scratch: &Scratch) -> Result<()> {
-    let _tracer = launch(scratch, "straggler", &[("WATCHDOG", "100")])?;
+    let _tracer = launch(scratch, "straggler", &[("TIMEOUT", "5")])?;
     let trace = scratch.path(TRACE);
-    hanger::wait_for_report(scratch, &trace, |report| {
+    ranks::wait_for_report(scratch, &trace, |report| {
         let processes = report["processes"].as_array().into_iter().flatten();
         let ended = processes.filter(|it| it["rank"].is_u64() && it["exit"].is_object());
         Ok(ended.count() == 3)
@@ -113,14 +110,7 @@ fn watchdog(scratch: &Scratch) -> Result<()> {
 }
 
 fn late_attach(scratch: &Scratch) -> Result<()> {
-    hanger::build(scratch)?;
-    let mut job = hanger::start(
-        scratch,
-        "job",
-        &mut hanger::job(scratch, "straggler", 0..4, 4),
-    )?;
-    job.send("\n")?;
-    hanger::wait_until_stuck(&job, 4)?;
+    let job = ranks::hang(scratch, &mut ranks::job("straggler", 0..4, 4), 4)?;
     let mut tracer = job::attach(scratch, &job, &STALL)?;
     wait_for_status(scratch, SO_FAR)?;
     tracer.signal(libc::SIGTERM)?;

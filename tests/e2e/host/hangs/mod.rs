@@ -1,7 +1,8 @@
-//! Jobs that hang: real processes on the engine's NCCL API, with the stand-in driver.
+//! Jobs that hang: real NCCL on the stand-in GPU.
 
-mod hanger;
 mod live;
+mod pytorch;
+mod ranks;
 mod snapshots;
 mod traced;
 
@@ -11,5 +12,9 @@ pub fn tests() -> Vec<Test> {
     let traced = traced::tests().into_iter().map(|test| test.under("traced"));
     let snapshots = snapshots::tests().into_iter();
     let snapshots = snapshots.map(|test| test.under("snapshot"));
-    traced.chain(live::tests()).chain(snapshots).collect()
+    let pytorch = pytorch::tests()
+        .into_iter()
+        .map(|test| test.under("pytorch"));
+    let of_c = traced.chain(live::tests()).chain(snapshots);
+    of_c.chain(pytorch).collect()
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use support::{Need, Scratch, Test, lab, source, wait_until};
+use support::{Need, Scratch, Test, lab, source};
 
 use super::shot::{Shot, functions};
 use crate::host::job;
@@ -34,7 +34,6 @@ pub fn tests() -> Vec<Test> {
         Test::new("in_a_container", PYTHON, |scratch| {
             stacks(scratch, contained("python3"), &[])
         }),
-        Test::new("pytorch", &[Need::Root, Need::Lab("pytorch")], pytorch).only_in_full(),
     ];
     tests.extend(OTHERS.map(|folder| {
         let test = Test::new(folder, &[Need::Root, Need::Lab(folder)], move |scratch| {
@@ -96,36 +95,4 @@ fn stacks(scratch: &Scratch, mut python: Command, words: &[&str]) -> Result<()> 
         .context("no main thread")?;
     assert_eq!(functions(&main["python"]), ["main", "<module>"]);
     Ok(())
-}
-
-fn pytorch(scratch: &Scratch) -> Result<()> {
-    let start = |rank: &str| {
-        let mut python = job::command(lab("pytorch/bin/python"));
-        python
-            .arg(source("fixtures/hung_rank.py"))
-            .arg(scratch.path("store"))
-            .arg("0");
-        python.envs([
-            ("RANK", rank),
-            ("WORLD_SIZE", "2"),
-            ("GLOO_SOCKET_IFNAME", "lo"),
-        ]);
-        scratch.spawn(&format!("rank{rank}"), &mut python)
-    };
-    let ranks = [start("0")?, start("1")?];
-    ranks
-        .iter()
-        .try_for_each(|rank| rank.wait_for_output("waiting"))?;
-    wait_until("one rank to wait for the other's batch", || {
-        let shot = Shot::of(scratch, &ranks.each_ref())?;
-        let has = |rank: usize, field: &str, function: &str| {
-            let mut threads = shot.trace.of_type("thread");
-            threads.any(|it| {
-                it["tid"] == ranks[rank].pid() && functions(&it[field]).contains(&function)
-            })
-        };
-        Ok(has(0, "python", "all_reduce")
-            && has(0, "stack", "c10d::Work::wait")
-            && has(1, "python", "next_batch"))
-    })
 }

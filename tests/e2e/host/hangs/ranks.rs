@@ -1,7 +1,6 @@
-//! Runs the ranks of hanger.c, and judges the report on them.
+//! Runs the ranks of tests/lab/gpu/rank.c, and judges the report on them.
 
 use std::{
-    collections::HashSet,
     fs,
     ops::Range,
     path::{Path, PathBuf},
@@ -12,73 +11,55 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use support::{Process, Report, Scratch, ibtrace, wait_until};
+use support::{Need, Process, Report, Scratch, ibtrace, source, wait_until};
 
-use crate::host::nccl_api::trainer;
+use crate::host::job;
 
-/// The rank that hanger.c leads astray, of four.
+pub const NEEDS: &[Need] = &[Need::Root, Need::Lab("gpu"), Need::Nccl("2.27.5")];
+/// The rank that goes wrong, of four.
 pub const ODD: u32 = 2;
 pub const STALL: [&str; 2] = ["--stall", "1s"];
 /// A report is asked for this often, while a trace grows.
 const PAUSE: Duration = Duration::from_millis(300);
 
 pub type Variables = &'static [(&'static str, &'static str)];
-pub const ON_HOST: Variables = &[("DRIVER_DEVICES", "0")];
-pub const POLLING: Variables = &[("WATCHDOG", "0")];
-/// The first event that the engine waits for never finishes.
-pub const NOTHING_FINISHES: Variables = &[("DRIVER_STUCK", "1")];
-
-pub fn build(scratch: &Scratch) -> Result<()> {
-    trainer::build_program(scratch, "hanger")
-}
+/// The ranks poll an event, as a watchdog does, and never give up.
+pub const POLLING: Variables = &[("TIMEOUT", "3600")];
+/// NCCL connects the ranks in their first collective, so they wait inside its call.
+pub const AT_FIRST: Variables = &[("STEP", "1")];
+/// NCCL takes each rank for a host, as it does in containers, and moves the data over sockets.
+pub const APART: Variables = &[("APART", "1")];
 
 /// A shell that waits for a line of input, and then starts these ranks of a job.
-pub fn job(scratch: &Scratch, scenario: &str, ranks: Range<u32>, size: u32) -> Command {
+///
+/// They share its input. `GPUS=N` deals them out to so many GPUs.
+pub fn job(case: &str, ranks: Range<u32>, size: u32) -> Command {
     let script = format!(
-        "echo waiting; read -r _
-        for rank in $(seq {} {}); do RANK=$rank LOCAL_RANK=$rank ./hanger {scenario} & done; wait",
+        "echo waiting; read -r _; exec 3<&0
+        for rank in $(seq {} {}); do
+            env RANK=$rank LOCAL_RANK=$rank DEVICE=$((rank % ${{GPUS:-8}})) \
+                ${{APART:+NCCL_HOSTID=$rank}} rank id {case} <&3 &
+        done; wait",
         ranks.start,
         ranks.end - 1
     );
-    let mut shell = trainer::command(scratch, "sh");
-    shell.args(["-c", &script]).envs([
+    let mut shell = job::command(source("lab/gpu/with-gpus"));
+    shell.args(["sh", "-c", &script]).envs([
         ("WORLD_SIZE", &*size.to_string()),
-        ("DRIVER_DEVICES", &*size.to_string()),
-        ("IBTRACE_TIMEOUT", "off"),
-        ("IBTRACE_CHECK_COLLECTIVES", "0"),
+        ("BAD_RANK", &*ODD.to_string()),
+        ("STEP", "6"),
+        ("COUNT", "256"),
+        ("NCCL_IB_DISABLE", "1"),
     ]);
     shell
 }
 
-/// Starts such a shell, and returns before it starts its ranks.
-pub fn start(scratch: &Scratch, label: &str, job: &mut Command) -> Result<Process> {
-    crate::host::job::start(scratch, label, job)
-}
-
-/// Lets the ranks of a job with `GO=go` begin, once these traces show that all have their probes.
-pub fn go(scratch: &Scratch, traces: &[PathBuf], ranks: u32) -> Result<()> {
-    wait_until("each rank's probes", || {
-        let mut seen = HashSet::new();
-        for trace in traces {
-            let text = fs::read_to_string(trace).unwrap_or_default();
-            let records = text
-                .lines()
-                .filter_map(|line| serde_json::from_str::<Value>(line).ok());
-            let calls = records.filter(|it| {
-                it["name"]
-                    .as_str()
-                    .is_some_and(|name| name.ends_with("GetVersion"))
-            });
-            seen.extend(calls.map(|call| (call["pid"].as_u64(), call["name"].to_string())));
-        }
-        Ok(seen.len() == 2 * ranks as usize)
-    })?;
-    Ok(fs::write(scratch.path("go"), "")?)
-}
-
-/// Waits until this many of the ranks that `start` began have come to their last wait.
-pub fn wait_until_stuck(job: &Process, ranks: usize) -> Result<()> {
-    job.wait_for_output(&"stuck\n".repeat(ranks))
+/// Starts such a shell and its ranks, and returns once `count` of them have come to the fault.
+pub fn hang(scratch: &Scratch, job: &mut Command, count: u32) -> Result<Process> {
+    let mut job = job::start(scratch, "job", job)?;
+    job.send("\n")?;
+    job.wait_for_output(&"at the fault\n".repeat(count as usize))?;
+    Ok(job)
 }
 
 /// ibtrace in namespaces of its own, after these commands have changed what it sees of the host.
