@@ -1,4 +1,4 @@
-//! `cargo xtask demo`: traces a healthy and a failing run of real NCCL.
+//! `cargo xtask demo`: traces a healthy and a failing run of real NCCL, and a PyTorch job that hangs.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -8,15 +8,21 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::command::{FORGET_SUDO, assignment, cannot_start, env_as_root, is_root};
-use crate::lab::{self, downloads, fixtures, packages};
+use crate::lab::{self, downloads, fixtures, gpu, packages};
 use crate::vm::{self, Guest, Kernel};
 use crate::{apt, paths, progress, tracer};
+
+/// Longer than ibtrace's default `--stall`, as PyTorch's own ten minutes are.
+const WATCHDOG_SECONDS: u32 = 20;
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Use the Soft-RoCE guest even if this machine has an RDMA device
     #[arg(long)]
     vm: bool,
+    /// Trace only the PyTorch job, which needs no RDMA device and no guest
+    #[arg(long, conflicts_with = "vm")]
+    hang: bool,
     /// All is set up, by the xtask that booted this guest
     #[arg(long, hide = true)]
     prepared: bool,
@@ -27,18 +33,30 @@ pub fn run(options: &Options) -> Result<()> {
     if options.prepared {
         return trace_both(&tracer::binary()?, &out);
     }
-    match active_device().filter(|_| !options.vm) {
+    let ibtrace = match active_device().filter(|_| !options.vm) {
+        _ if options.hang => {
+            apt::install(&[packages::NCCL])?;
+            tracer::binary()?
+        }
         Some(device) => {
             eprintln!("xtask: using this machine's RDMA device {device}");
             apt::install(&[packages::NCCL])?;
-            trace_both(&prepare(|| Ok(()))?, &out)
+            let ibtrace = prepare(|| Ok(()))?;
+            trace_both(&ibtrace, &out)
                 .context("the demo failed on this device; `cargo xtask demo --vm` needs none")?;
+            ibtrace
         }
         None => {
             eprintln!("xtask: using Soft-RoCE in a guest under qemu");
             apt::install(&[packages::NCCL, vm::PACKAGES])?;
-            in_guest(&prepare(|| vm::prepare(Kernel::V6_12).map(drop))?, &out)?;
+            let ibtrace = prepare(|| vm::prepare(Kernel::V6_12).map(drop))?;
+            in_guest(&ibtrace, &out)?;
+            ibtrace
         }
+    };
+    match env::consts::ARCH {
+        "x86_64" => trace_hang(&ibtrace, &out)?,
+        _ => eprintln!("xtask: the PyTorch job is left out: its stand-in GPU needs x86-64"),
     }
     println!(
         "\nThe traces are in {}, for `ibtrace explain`.",
@@ -92,7 +110,7 @@ fn in_guest(ibtrace: &Path, out: &Path) -> Result<()> {
 
 fn trace_both(ibtrace: &Path, out: &Path) -> Result<()> {
     println!("\n== Two ranks of NCCL 2.20.5 exchange data ==\n");
-    trace(ibtrace, &out.join("healthy.jsonl"), "env", "healthy")?;
+    trace_ring(ibtrace, &out.join("healthy.jsonl"), "env", "healthy")?;
 
     // This fails on InfiniBand and RoCE alike, unless the rank has CAP_IPC_LOCK.
     let limited = match is_root() {
@@ -100,13 +118,43 @@ fn trace_both(ibtrace: &Path, out: &Path) -> Result<()> {
         false => "prlimit --memlock=65536",
     };
     println!("\n== The same, but rank 0 may lock only 64 KiB of memory ==\n");
-    trace(ibtrace, &out.join("memlock.jsonl"), limited, "diverged")
+    trace_ring(ibtrace, &out.join("memlock.jsonl"), limited, "diverged")
 }
 
-/// Traces the job with the words of `rank_0` before that rank's command, and checks the verdict.
-fn trace(ibtrace: &Path, trace: &Path, rank_0: &str, expected: &str) -> Result<()> {
-    if trace.exists() {
-        fs::remove_file(trace)?;
+/// Traces the job with the words of `rank_0` before that rank's command.
+fn trace_ring(ibtrace: &Path, file: &Path, rank_0: &str, expected: &str) -> Result<()> {
+    let mut job = vec!["--".into(), paths::root().join("tests/lab/job")];
+    job.push(lab::folder()?);
+    job.extend(["2.20.5", rank_0, "env"].map(PathBuf::from));
+    trace(ibtrace, file, &job, expected)
+}
+
+/// It runs on this machine, since PyTorch is too slow under emulation.
+fn trace_hang(ibtrace: &Path, out: &Path) -> Result<()> {
+    gpu::provide()?;
+    gpu::provide_pytorch(gpu::PYTORCH)?;
+    let log = out.join("hang.log");
+    println!(
+        "\n== torchrun starts three ranks of PyTorch {} on real NCCL and stand-in GPUs ==\n\n\
+         Rank 2 never gets its fifth batch, and PyTorch's watchdog ends the job {WATCHDOG_SECONDS} s later.\n\
+         What the job prints is in {}.\n",
+        gpu::PYTORCH,
+        log.display()
+    );
+    let script = format!(
+        r#"IBTRACE_LAB=$1 TORCH={} RANKS=3 TIMEOUT={WATCHDOG_SECONDS} exec "$2" train straggler >"$3" 2>&1"#,
+        gpu::PYTORCH
+    );
+    let mut job = Vec::from(["--quiet", "--", "sh", "-c", &script, "sh"].map(PathBuf::from));
+    let torchrun = paths::root().join("tests/lab/gpu/torchrun");
+    job.extend([lab::folder()?, torchrun, log]);
+    trace(ibtrace, &out.join("hang.jsonl"), &job, "diverged")
+}
+
+/// Runs `ibtrace -o FILE ARGUMENTS...`, and checks the verdict.
+fn trace(ibtrace: &Path, file: &Path, arguments: &[PathBuf], expected: &str) -> Result<()> {
+    if file.exists() {
+        fs::remove_file(file)?;
     }
     let mut job = env_as_root()?;
     if is_root() {
@@ -114,11 +162,8 @@ fn trace(ibtrace: &Path, trace: &Path, rank_0: &str, expected: &str) -> Result<(
     }
     job.arg(ibtrace)
         .arg("-o")
-        .arg(trace)
-        .arg("--")
-        .arg(paths::root().join("tests/lab/job"))
-        .arg(lab::folder()?)
-        .args(["2.20.5", rank_0, "env"])
+        .arg(file)
+        .args(arguments)
         .stderr(io::stdout());
     let status = job.status().with_context(|| cannot_start(&job))?;
     ensure!(
@@ -128,7 +173,7 @@ fn trace(ibtrace: &Path, trace: &Path, rank_0: &str, expected: &str) -> Result<(
 
     let explain = Command::new(ibtrace)
         .args(["explain", "--json"])
-        .arg(trace)
+        .arg(file)
         .output()?;
     let report: Value = serde_json::from_slice(&explain.stdout).with_context(|| {
         let message = String::from_utf8_lossy(&explain.stderr);
@@ -138,7 +183,7 @@ fn trace(ibtrace: &Path, trace: &Path, rank_0: &str, expected: &str) -> Result<(
     ensure!(
         verdict == expected,
         "the verdict on {} is {verdict}, not \"{expected}\"",
-        trace.display()
+        file.display()
     );
     Ok(())
 }

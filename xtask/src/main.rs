@@ -26,7 +26,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Trace a healthy and a failing run of real NCCL
+    /// Trace a healthy and a failing run of real NCCL, and a PyTorch job that hangs
     Demo(demo::Options),
     /// Set up the lab and run every test
     Test(test::Options),

@@ -1,5 +1,6 @@
 //! `cargo xtask test`: sets up the lab and runs every test.
 
+mod demo;
 mod e2e;
 mod guests;
 mod tally;
@@ -115,6 +116,9 @@ fn run_suite(options: &Options, filter: &str, out: &Path) -> Result<Tally> {
             Ok(false) => tally.fail("the score, which is below its bars"),
             Err(error) => tally.fail(&format!("the score: {error:#}")),
         }
+    }
+    if demo::NAME.contains(filter) {
+        tally.add(demo::run(&ibtrace, options.full));
     }
     for (name, result) in vm::boots::run(&ibtrace, options.full, filter, out) {
         match result {

@@ -1,4 +1,4 @@
-//! Real PyTorch under torchrun. `cargo xtask score` runs many more of its jobs, and `lab::demo` one that hangs.
+//! Real PyTorch under torchrun. `cargo xtask score` runs many more of its jobs, and `host::demo` one that hangs.
 
 use std::{fs, process::Command};
 
@@ -70,11 +70,18 @@ fn healthy(scratch: &Scratch, version: &str) -> Result<()> {
 
     // Ten steps and two barriers. DDP compares the models with an all-gather and a broadcast, sends
     // the weights with another, and agrees on its buckets with two more.
-    let expected = [
-        ("ncclAllReduce", 12),
-        ("ncclAllGather", 1),
-        ("ncclBcast", 4),
-    ];
+    // The backend `nccl2` gathers with a broadcast from each rank.
+    let (gathering, kinds) = match version {
+        "2.8.0" => (
+            ("ncclAllGather", 1),
+            json!({"all-reduce": 12, "all-gather": 1, "broadcast": 4}),
+        ),
+        _ => (
+            ("ncclBroadcast", 2),
+            json!({"all-reduce": 12, "broadcast": 6}),
+        ),
+    };
+    let expected = [("ncclAllReduce", 12), gathering, ("ncclBcast", 4)];
     let processes = report.json["processes"].as_array().into_iter().flatten();
     let ranks: Vec<_> = processes.filter(|it| it["rank"].is_u64()).collect();
     assert_eq!(ranks.len(), 2, "{}", report.text);
@@ -90,7 +97,7 @@ fn healthy(scratch: &Scratch, version: &str) -> Result<()> {
         .map(|it| (it["kind"].as_str().unwrap_or_default(), &it["calls"]));
     assert_eq!(
         Value::from_iter(counts.map(|(kind, calls)| (kind, calls.clone()))),
-        json!({"all-reduce": 12, "all-gather": 1, "broadcast": 4})
+        kinds
     );
     Ok(())
 }
