@@ -18,6 +18,7 @@ pub mod export;
 mod fallbacks;
 mod filters;
 mod first_call;
+pub mod gpu;
 mod group_signal;
 mod hangs;
 mod harmless;
@@ -83,6 +84,7 @@ pub fn tests() -> Vec<Test> {
         group("stacks", stacks::tests()),
         group("torchrun", torchrun::tests()),
         group("transparency", transparency::tests()),
+        group("gpu", gpu::tests()),
         group("engine", engine::tests()),
         group("nccl_api", nccl_api::tests()),
         group("runs", runs::tests()),

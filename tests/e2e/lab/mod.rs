@@ -8,6 +8,7 @@ mod deploy;
 mod diagnoses;
 mod engine;
 mod export;
+mod gpu;
 mod hangs;
 mod healthy_nccl;
 mod late_attach;
@@ -41,6 +42,7 @@ pub fn tests() -> Vec<Test> {
     let groups = [
         verbs_results::tests(),
         old_kernel::tests(),
+        gpu::tests(),
         healthy_nccl::tests(),
         late_attach::tests(),
         namespaces::tests(),

@@ -58,8 +58,8 @@ fn scenarios(scratch: &Scratch, devices: &str) -> Result<()> {
             let mut command = trainer::rank(scratch, scenario, rank, ranks);
             // With slow streams, work that is out of order gives wrong results.
             command.envs([
-                ("DRIVER_DEVICES", devices),
-                ("DRIVER_DELAY", "500"),
+                ("STANDIN_GPUS", devices),
+                ("STANDIN_SLOW", "500"),
                 ("IBTRACE_TIMEOUT", timeout),
             ]);
             scratch.spawn(&format!("{scenario}.{rank}"), &mut command)

@@ -4,9 +4,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use support::{Need, Scratch, Test, lab};
 
-use super::trainer::{build_driver, reference};
+use super::trainer::{reference, use_gpu};
+use crate::host::gpu::GPU;
 
-const CC: &[Need] = &[Need::Program("cc")];
 const EVERYTHING: &str = "--ranks 3 --json -d all -o all -r 2 -n 1 -b 0 -e 40000 -i 40000 \
     --collective all_reduce,reduce_scatter,all_gather,broadcast,reduce,sendrecv,alltoall";
 
@@ -16,12 +16,12 @@ pub fn tests() -> Vec<Test> {
         Test::new("every_case_on_host_memory", &[], |scratch| {
             everything(scratch, ["host memory"; 3])
         }),
-        Test::new("every_case_on_gpus", CC, |scratch| {
-            build_driver(scratch)?;
+        Test::new("every_case_on_gpus", &[GPU], |scratch| {
+            use_gpu(scratch)?;
             everything(scratch, ["GPU 0", "GPU 1", "GPU 0"])
         }),
-        Test::new("wrong_data_is_counted", CC, wrong_data),
-        Test::new("a_broken_gpu_fails_the_run", CC, broken_gpu),
+        Test::new("wrong_data_is_counted", &[GPU], wrong_data),
+        Test::new("a_broken_gpu_fails_the_run", &[GPU], broken_gpu),
         Test::new(
             "the_real_driver_may_have_no_device",
             &[Need::Libcuda],
@@ -77,7 +77,7 @@ fn table(scratch: &Scratch) -> Result<()> {
 fn everything(scratch: &Scratch, memories: [&str; 3]) -> Result<()> {
     let run = scratch.run(
         "run",
-        reference(scratch, EVERYTHING).env("DRIVER_DEVICES", "2"),
+        reference(scratch, EVERYTHING).env("STANDIN_GPUS", "2"),
     )?;
     let report: Value = serde_json::from_str(&run.expect_code(0)?.stdout)?;
     assert_eq!(
@@ -102,11 +102,11 @@ fn everything(scratch: &Scratch, memories: [&str; 3]) -> Result<()> {
 }
 
 fn wrong_data(scratch: &Scratch) -> Result<()> {
-    build_driver(scratch)?;
+    use_gpu(scratch)?;
     let run = scratch
         .run(
             "run",
-            reference(scratch, "--json -b 256 -e 4M -f 128").env("DRIVER_CORRUPT", "32768"),
+            reference(scratch, "--json -b 256 -e 4M -f 128").env("STANDIN_CORRUPT", "32768"),
         )?
         .expect_code(1)?;
     let report: Value = serde_json::from_str(&run.stdout)?;
@@ -129,16 +129,16 @@ fn wrong_data(scratch: &Scratch) -> Result<()> {
 }
 
 fn broken_gpu(scratch: &Scratch) -> Result<()> {
-    build_driver(scratch)?;
+    use_gpu(scratch)?;
     for (switch, value, words) in [
-        ("DRIVER_FAIL", "cuInit:803", "cuInit failed"),
+        ("STANDIN_FAIL", "cuInit:803", "cuInit failed"),
         (
-            "DRIVER_MEMORY",
+            "STANDIN_MEMORY",
             "1000",
             "cuMemAlloc failed: CUDA_ERROR_OUT_OF_MEMORY",
         ),
-        ("DRIVER_FAULT", "2", "CUDA_ERROR_LAUNCH_FAILED"),
-        ("DRIVER_STUCK", "3", "gave up on GPU 0"),
+        ("STANDIN_FAULT", "2:719", "CUDA_ERROR_LAUNCH_FAILED"),
+        ("STANDIN_STUCK", "3", "gave up on GPU 0"),
     ] {
         let mut command = reference(scratch, "--ranks 1");
         let run = scratch

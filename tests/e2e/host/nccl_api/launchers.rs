@@ -6,9 +6,10 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
-use support::{Finished, Need, Process, Scratch, Test, ibtrace_path, lab, wait_until};
+use support::{Finished, Need, Process, Scratch, Test, ibtrace_path, source, wait_until};
 
-use super::trainer::{self, build_driver, reference};
+use super::trainer::{self, reference, use_gpu};
+use crate::host::gpu::GPU;
 
 /// A launcher listens on every interface, so it gets a network of its own.
 const ISOLATED: [&str; 5] = ["--net", "sh", "-ec", "ip link set lo up; exec \"$@\"", "sh"];
@@ -17,14 +18,14 @@ pub fn tests() -> Vec<Test> {
     let isolated = |launcher| {
         [
             Need::Root,
-            Need::Program("cc"),
+            GPU,
             Need::Program("unshare"),
             Need::Program("ip"),
             launcher,
         ]
     };
     vec![
-        Test::new("srun_by_its_variables", &[Need::Program("cc")], srun),
+        Test::new("srun_by_its_variables", &[GPU], srun),
         Test::new("a_stray_connection_is_dropped", &[], stray),
         Test::new("a_dead_peer_is_named", &[], dead_peer),
         Test::new("an_absent_peer_is_named", &[], |scratch| {
@@ -47,13 +48,14 @@ pub fn tests() -> Vec<Test> {
         }),
         Test::new(
             "real_torchrun",
-            &isolated(Need::Lab("pytorch")),
+            &isolated(Need::Lab("torch/2.8.0")),
             |scratch| {
-                let programs = ["python", "torchrun"].map(|name| lab("pytorch/bin").join(name));
                 real(
                     scratch,
-                    Command::new(&programs[0])
-                        .arg(&programs[1])
+                    Command::new("env")
+                        .arg("TORCH=2.8.0")
+                        .arg(source("lab/gpu/with-gpus"))
+                        .args(["python3", "-m", "torch.distributed.run"])
                         .args("--nproc-per-node 3 --master-addr 127.0.0.1 --no-python".split(' ')),
                 )
             },
@@ -100,7 +102,7 @@ fn expect_gpus(run: Finished, gpus: [usize; 3]) -> Result<()> {
 }
 
 fn real(scratch: &Scratch, launcher: &Command) -> Result<()> {
-    build_driver(scratch)?;
+    use_gpu(scratch)?;
     let mut command = trainer::command(scratch, "unshare");
     command
         .args(ISOLATED)
@@ -109,12 +111,12 @@ fn real(scratch: &Scratch, launcher: &Command) -> Result<()> {
     command
         .arg(ibtrace_path())
         .args(["reference", "--json"])
-        .env("DRIVER_DEVICES", "8");
+        .env("STANDIN_GPUS", "8");
     expect_gpus(scratch.run("run", &mut command)?, [0, 1, 2])
 }
 
 fn srun(scratch: &Scratch) -> Result<()> {
-    build_driver(scratch)?;
+    use_gpu(scratch)?;
     let port = free_port()?.to_string();
     let start = |(rank, local_rank): (&str, &str)| {
         let mut task = reference(scratch, "--json");
@@ -122,7 +124,7 @@ fn srun(scratch: &Scratch) -> Result<()> {
             ("SLURM_PROCID", rank),
             ("SLURM_LOCALID", local_rank),
             ("MASTER_PORT", port.as_str()),
-            ("DRIVER_DEVICES", "8"),
+            ("STANDIN_GPUS", "8"),
         ]);
         task.envs([
             ("SLURM_JOB_ID", "41"),

@@ -108,7 +108,7 @@ fn spoil_each_step(scratch: &Scratch) -> Result<()> {
         let same = healthy.calls_to(name(step));
         let nth = same.iter().take_while(|call| **call != step).count();
         let switch = format!("{}:{UNKNOWN_ERROR}:{}", name(step), nth + 1);
-        let (trace, report) = explain(scratch, train().env("DRIVER_FAIL", &switch))?;
+        let (trace, report) = explain(scratch, train().env("STANDIN_FAIL", &switch))?;
         let spoiled = trace.calls_to(name(step))[nth];
         assert_eq!(spoiled["error"]["code"], UNKNOWN_ERROR, "{switch}");
         let is_it = |finding: &Value| {
@@ -130,7 +130,7 @@ fn late_fault(scratch: &Scratch) -> Result<()> {
     trainer::build(scratch)?;
     let (_, report) = explain(
         scratch,
-        trainer::rank(scratch, "train", 0, 1).env("DRIVER_FAULT", "3"),
+        trainer::rank(scratch, "train", 0, 1).env("STANDIN_FAULT", "3:719"),
     )?;
     report.expect_verdict("diverged")?;
     let call = &report.findings()[0]["call"];

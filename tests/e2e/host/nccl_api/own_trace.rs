@@ -7,17 +7,13 @@ use anyhow::Result;
 use serde_json::json;
 use support::{Need, Report, Scratch, Test, engine_library, ibtrace_path};
 
-use super::trainer::{self, build_driver};
+use super::trainer::{self, use_gpu};
+use crate::host::gpu::GPU;
 use crate::host::job::{self, TRACE};
 use crate::host::steps::table;
 
 pub fn tests() -> Vec<Test> {
-    let needs = [
-        Need::Root,
-        Need::Program("cc"),
-        Need::Program("strip"),
-        Need::Program("nm"),
-    ];
+    let needs = [Need::Root, GPU, Need::Program("strip"), Need::Program("nm")];
     vec![
         Test::new("a_stripped_copy_shows_its_calls", &needs, stripped),
         Test::new("another_command_is_no_rank", &[Need::Root], another_command),
@@ -25,7 +21,7 @@ pub fn tests() -> Vec<Test> {
 }
 
 fn stripped(scratch: &Scratch) -> Result<()> {
-    build_driver(scratch)?;
+    use_gpu(scratch)?;
     scratch
         .run(
             "strip",

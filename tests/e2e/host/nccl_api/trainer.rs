@@ -1,38 +1,32 @@
 //! The programs that run the engine: trainer.c, and `ibtrace reference`.
 
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
 use support::{Need, Scratch, engine_library, ibtrace_path, lab, source};
 
+use crate::host::gpu::{GPU, cuda_headers};
 use crate::host::job;
 
-pub const NEEDS: &[Need] = &[Need::Program("cc"), Need::Lab("include/nccl.h")];
-pub const TRACED_NEEDS: &[Need] = &[Need::Root, NEEDS[0], NEEDS[1]];
+pub const NEEDS: &[Need] = &[GPU, Need::Program("cc"), Need::Lab("include/nccl.h")];
+pub const TRACED_NEEDS: &[Need] = &[Need::Root, NEEDS[0], NEEDS[1], NEEDS[2]];
 
-/// Builds the stand-in driver, which the commands below then find.
-pub fn build_driver(scratch: &Scratch) -> Result<()> {
-    let flags = ["-shared", "-fPIC", "-pthread", "-Wl,-soname,libcuda.so.1"];
-    scratch.compile("driver.c", "libcuda.so.1", &flags)?;
+/// Gives the commands below one stand-in GPU, whose memory faults if the host touches it.
+pub fn use_gpu(scratch: &Scratch) -> Result<()> {
+    fs::copy(lab("gpu/libcuda.so.1"), scratch.path("libcuda.so.1"))?;
     Ok(())
 }
 
+/// Builds `./trainer`, with the engine and the stand-in GPU.
 pub fn build(scratch: &Scratch) -> Result<()> {
-    build_program(scratch, "trainer")
-}
-
-/// Builds the fixture NAME.c with the engine and the stand-in driver.
-pub fn build_program(scratch: &Scratch, name: &str) -> Result<()> {
-    build_driver(scratch)?;
+    use_gpu(scratch)?;
     let [ours, nccl] = [source("fixtures/include"), lab("include")]
         .map(|folder| format!("-I{}", folder.display()));
-    let engine = engine_library().display().to_string();
-    scratch.compile(
-        &format!("{name}.c"),
-        name,
-        &[&ours, &nccl, &engine, "libcuda.so.1", "-pthread"],
-    )?;
+    let (cuda, engine) = (cuda_headers(), engine_library().display().to_string());
+    let flags: [&str; _] = [&ours, &nccl, &cuda, &engine, "libcuda.so.1", "-pthread"];
+    scratch.compile("trainer.c", "trainer", &flags)?;
     Ok(())
 }
 
@@ -41,7 +35,10 @@ pub fn command(scratch: &Scratch, program: impl AsRef<Path>) -> Command {
     let mut command = job::command(program);
     command.env("NCCL_IB_DISABLE", "1");
     if scratch.path("libcuda.so.1").exists() {
-        command.env("LD_LIBRARY_PATH", scratch.path(""));
+        command
+            .env("LD_LIBRARY_PATH", scratch.path(""))
+            .envs([("STANDIN_GPUS", "1"), ("STANDIN_GUARD", "1")])
+            .env_remove("CUDA_VISIBLE_DEVICES");
     } else {
         command.env("IBTRACE_CUDA", "0");
     }
@@ -59,4 +56,18 @@ pub fn reference(scratch: &Scratch, flags: &str) -> Command {
     let mut reference = command(scratch, ibtrace_path());
     reference.arg("reference").args(flags.split_whitespace());
     reference
+}
+
+/// Builds the fixture NAME.c with the engine and driver.c.
+pub fn build_program(scratch: &Scratch, name: &str) -> Result<()> {
+    let flags = ["-shared", "-fPIC", "-pthread", "-Wl,-soname,libcuda.so.1"];
+    scratch.compile("driver.c", "libcuda.so.1", &flags)?;
+    let [ours, nccl] = [source("fixtures/include"), lab("include")]
+        .map(|folder| format!("-I{}", folder.display()));
+    let driver = format!("-include{}", source("fixtures/driver.h").display());
+    let engine = engine_library().display().to_string();
+    let types = ["-DCUstream_st=Stream", "-DCUevent_st=Event"];
+    let flags: [&str; _] = [&ours, &nccl, &driver, &engine, "libcuda.so.1", "-pthread"];
+    scratch.compile(&format!("{name}.c"), name, &[&flags[..], &types].concat())?;
+    Ok(())
 }

@@ -4,9 +4,16 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use support::{Need, Report, Scratch, Test, ibtrace_path, lab};
 
-use super::{cause, check::driver, facts::confined, first, hardware::kernel_driver};
+use super::{
+    cause,
+    check::{DRIVER, driver},
+    facts::confined,
+    first,
+    hardware::kernel_driver,
+};
 use crate::host::{
     PROBES,
+    gpu::cuda_headers,
     job::{self, TRACE},
 };
 
@@ -25,20 +32,20 @@ pub fn tests() -> Vec<Test> {
             &[PROBES, &[Need::Libcuda]].concat(),
             no_device,
         ),
-        Test::new("gpu-out-of-memory", PROBES, |scratch| {
+        Test::new("gpu-out-of-memory", DRIVER, |scratch| {
             let calls = "'cuInit 0' 'cuMemAlloc_v2 [0] 1073741824'";
-            let report = on_stand_in(scratch, "DRIVER_FAIL=cuMemAlloc:2", calls)?;
+            let report = on_stand_in(scratch, "STANDIN_FAIL=cuMemAlloc:2", calls)?;
             cause(&report, "gpu-out-of-memory").map(drop)
         }),
-        Test::new("fabric-manager", PROBES, |scratch| {
-            let report = on_stand_in(scratch, "DRIVER_FAIL=cuInit:802", "'cuInit 0'")?;
+        Test::new("fabric-manager", DRIVER, |scratch| {
+            let report = on_stand_in(scratch, "STANDIN_FAIL=cuInit:802", "'cuInit 0'")?;
             // The machine has no NVSwitch, so CUDA's answer is all the evidence.
             assert_eq!(cause(&report, "fabric-manager")?["confidence"], "likely");
             Ok(())
         }),
         Test::new(
             "cuda-driver-mismatch",
-            PROBES,
+            DRIVER,
             some_ranks_without_compatibility,
         ),
     ]
@@ -76,11 +83,11 @@ fn some_ranks_without_compatibility(scratch: &Scratch) -> Result<()> {
     const COMPATIBLE: &str = "535.104.05";
     driver(scratch, "system", OLD)?;
     driver(scratch, "compat", COMPATIBLE)?;
-    scratch.compile("needs_new_driver.c", "rank", &["-pthread"])?;
-    let ranks = "export WORLD_SIZE=4 DRIVER_DEVICES=4
-        for n in 0 2; do RANK=$n LD_LIBRARY_PATH=$PWD/compat DRIVER_VERSION=12020 ./rank & done
-        for n in 1 3; do RANK=$n LD_LIBRARY_PATH=$PWD/system DRIVER_VERSION=11040 \
-            DRIVER_FAIL=cuStreamCreate:36 ./rank & done
+    scratch.compile("needs_new_driver.c", "rank", &[&cuda_headers()])?;
+    let ranks = "export WORLD_SIZE=4 STANDIN_GPUS=4
+        for n in 0 2; do RANK=$n LD_LIBRARY_PATH=$PWD/compat STANDIN_VERSION=12020 ./rank & done
+        for n in 1 3; do RANK=$n LD_LIBRARY_PATH=$PWD/system STANDIN_VERSION=11040 \
+            STANDIN_FAIL=cuStreamCreate:36 ./rank & done
         wait; exit 1";
     let script = format!(
         "{}exec \"$0\" -o {TRACE} -- sh -c \"$1\"",

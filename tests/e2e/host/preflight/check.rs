@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use support::{Need, Report, Scratch, Test, Trace, ibtrace, ibtrace_path, lab};
 
 use super::{cause, first};
-use crate::host::{PROBES, job};
+use crate::host::{PROBES, gpu::GPU, job};
 
 const STORED: &str = "out/check.jsonl";
 
@@ -79,15 +79,14 @@ impl Checked {
     }
 }
 
-/// Builds the stand-in driver as `FOLDER/libcuda.so.1`, which leads to a file with this version.
+/// What it takes to trace a fixture on the stand-in driver.
+pub const DRIVER: &[Need] = &[PROBES[0], PROBES[1], GPU];
+
+/// Installs the stand-in driver as `FOLDER/libcuda.so.1`, which leads to a file with this version.
 pub fn driver(scratch: &Scratch, folder: &str, version: &str) -> Result<()> {
     fs::create_dir(scratch.path(folder))?;
     let name = format!("libcuda.so.{version}");
-    scratch.compile(
-        "driver.c",
-        &format!("{folder}/{name}"),
-        &["-shared", "-fPIC", "-pthread"],
-    )?;
+    fs::copy(lab("gpu/libcuda.so.1"), scratch.path(folder).join(&name))?;
     Ok(std::os::unix::fs::symlink(
         name,
         scratch.path(folder).join("libcuda.so.1"),
@@ -99,7 +98,7 @@ const NO_GPU: &str = "export CUDA_VISIBLE_DEVICES=\n";
 
 pub fn tests() -> Vec<Test> {
     vec![
-        Test::new("healthy", PROBES, healthy),
+        Test::new("healthy", DRIVER, healthy),
         Test::new(
             "real_libcuda_without_a_gpu",
             &[Need::Root, Need::Libcuda],
@@ -119,8 +118,8 @@ pub fn tests() -> Vec<Test> {
                 cause(&checked.report, "no-cuda-device").map(drop)
             },
         ),
-        Test::new("driver_that_hangs", PROBES, |scratch| {
-            let checked = Checked::within(scratch, &broken(scratch, "-DHANG")?, "1s")?;
+        Test::new("driver_that_hangs", DRIVER, |scratch| {
+            let checked = Checked::within(scratch, &broken(scratch, "hang")?, "1s")?;
             ensure!(
                 checked.has_gap("starting CUDA did not finish"),
                 "{}",
@@ -128,8 +127,8 @@ pub fn tests() -> Vec<Test> {
             );
             checked.report.expect_verdict("inconclusive")
         }),
-        Test::new("driver_that_crashes", PROBES, |scratch| {
-            let checked = Checked::after(scratch, &broken(scratch, "-DCRASH")?)?;
+        Test::new("driver_that_crashes", DRIVER, |scratch| {
+            let checked = Checked::after(scratch, &broken(scratch, "crash")?)?;
             let message = &first(&checked.trace, "trial")?["message"];
             assert_eq!(message, "the process that tried it was killed by SIGSEGV");
             checked.report.expect_verdict("diverged")
@@ -156,13 +155,12 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
+/// A driver whose cuInit prints half a line, and then will `hang` or `crash`.
 fn broken(scratch: &Scratch, how: &str) -> Result<String> {
-    scratch.compile(
-        "broken_driver.c",
-        "libcuda.so.1",
-        &["-shared", "-fPIC", how],
-    )?;
-    Ok("export LD_LIBRARY_PATH=$PWD".into())
+    driver(scratch, "driver", "550.54.15")?;
+    Ok(format!(
+        "export LD_LIBRARY_PATH=$PWD/driver STANDIN_FAIL=cuInit:{how}"
+    ))
 }
 
 fn healthy(scratch: &Scratch) -> Result<()> {

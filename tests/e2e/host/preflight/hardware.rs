@@ -6,8 +6,11 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use support::{Scratch, Test};
 
-use super::{Checked, cause, check::driver, first};
-use crate::host::PROBES;
+use super::{
+    Checked, cause,
+    check::{DRIVER, driver},
+    first,
+};
 
 const VERSION: &str = "550.54.15";
 /// What the kernel sets for an IOMMU, and source validation alone.
@@ -16,7 +19,7 @@ const VALIDATING: u16 = 0x01;
 
 pub fn tests() -> Vec<Test> {
     vec![
-        Test::new("acs_redirects", PROBES, |scratch| {
+        Test::new("acs_redirects", DRIVER, |scratch| {
             let checked = two_gpus(scratch, REDIRECTING, 4096, "DMA-FQ")?;
             let bridges = json!([{"address": "0000:00:01.0", "acs_control": REDIRECTING}]);
             assert_eq!(
@@ -32,12 +35,12 @@ pub fn tests() -> Vec<Test> {
             );
             Ok(())
         }),
-        Test::new("source_validation_alone", PROBES, |scratch| {
+        Test::new("source_validation_alone", DRIVER, |scratch| {
             let checked = two_gpus(scratch, VALIDATING, 4096, "identity")?;
             assert!(checked.has_note("2 on the PCI bus") && !checked.has_gap("ACS"));
             checked.report.expect_verdict("healthy")
         }),
-        Test::new("acs_is_unknown_without_root", PROBES, |scratch| {
+        Test::new("acs_is_unknown_without_root", DRIVER, |scratch| {
             let checked = two_gpus(scratch, REDIRECTING, 64, "identity")?;
             assert!(
                 checked.has_gap("ACS settings of the PCI bridges could not be read; run `sudo")
@@ -64,7 +67,7 @@ fn two_gpus(scratch: &Scratch, control: u16, readable: usize, iommu: &str) -> Re
     let tree = pci_tree(scratch, control, readable, iommu)?;
     driver(scratch, "driver", VERSION)?;
     let setup = format!(
-        "{}{tree}\nexport LD_LIBRARY_PATH=$PWD/driver DRIVER_DEVICES=2",
+        "{}{tree}\nexport LD_LIBRARY_PATH=$PWD/driver STANDIN_GPUS=2",
         kernel_driver(VERSION)
     );
     Checked::after(scratch, &setup)
