@@ -80,9 +80,14 @@ impl Process {
 
     /// Closes its input and waits for its end. The rest of its group lives on until the drop.
     pub fn wait(&mut self) -> Result<Finished> {
+        self.wait_at_most(PATIENCE)
+    }
+
+    /// The same, for a job that may rightly take longer than others.
+    pub fn wait_at_most(&mut self, patience: Duration) -> Result<Finished> {
         drop(self.child.stdin.take());
         let what = format!("{} to end", self.name);
-        wait_until(&what, || Ok(self.child.try_wait()?.is_some()))?;
+        poll(patience, &what, || Ok(self.child.try_wait()?.is_some()))?;
         Ok(Finished {
             status: self.child.wait()?,
             stdout: self.written(0)?,
@@ -139,10 +144,14 @@ fn kill(pid: i32, signal: i32) -> io::Result<()> {
 }
 
 /// Polls until `done`, and fails with `what` it waited for if that never happens.
-pub fn wait_until(what: &str, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
+pub fn wait_until(what: &str, done: impl FnMut() -> Result<bool>) -> Result<()> {
+    poll(PATIENCE, what, done)
+}
+
+fn poll(patience: Duration, what: &str, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
     let start = Instant::now();
     while !done()? {
-        ensure!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        ensure!(start.elapsed() < patience, "gave up waiting for {what}");
         thread::sleep(Duration::from_millis(25));
     }
     Ok(())

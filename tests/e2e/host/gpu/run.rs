@@ -1,7 +1,9 @@
 //! One traced run of a job of tests/lab/gpu.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
@@ -18,10 +20,18 @@ pub struct Run {
     pub report: Report,
 }
 
-/// A launcher of tests/lab/gpu, whose ranks only a hang will outlast.
+/// The seconds that only a hang will outlast. In the guest, importing PyTorch takes minutes.
+fn limit() -> u64 {
+    match Path::new("/run/guest").exists() {
+        true => 900,
+        false => 190,
+    }
+}
+
+/// A launcher of tests/lab/gpu.
 pub fn launcher(script: &str, words: &[&str]) -> Command {
     let mut launcher = job::command(source("lab/gpu").join(script));
-    launcher.args(words).env("LIMIT", "190");
+    launcher.args(words).env("LIMIT", limit().to_string());
     launcher.env_remove("CUDA_VISIBLE_DEVICES");
     launcher
 }
@@ -35,9 +45,11 @@ impl Run {
     /// The same for a command of `two-nodes`. Each node has an ibtrace of its own.
     pub fn on_two_nodes(scratch: &Scratch, job: &mut Command) -> Result<Self> {
         // Under emulation, a rank can take longer than the default to connect.
-        let options = ["--quiet", "--stall", "190s", "-o", "%h.jsonl", "--"];
-        job.arg(ibtrace_path()).args(options);
-        let job = scratch.run("live", job)?.expect_code(0)?;
+        let stall = format!("{}s", limit());
+        let options = ["--quiet", "--stall", &stall, "-o", "%h.jsonl", "--"];
+        let mut job = scratch.spawn("live", job.arg(ibtrace_path()).args(options))?;
+        let job = job.wait_at_most(Duration::from_secs(limit() + 10))?;
+        let job = job.expect_code(0)?;
         let [first, second] = NODES.map(|node| fs::read(scratch.path(&format!("{node}.jsonl"))));
         fs::write(scratch.path(TRACE), [first?, second?].concat())?;
         Self::of(scratch, job)

@@ -57,17 +57,3 @@ pub fn reference(scratch: &Scratch, flags: &str) -> Command {
     reference.arg("reference").args(flags.split_whitespace());
     reference
 }
-
-/// Builds the fixture NAME.c with the engine and driver.c.
-pub fn build_program(scratch: &Scratch, name: &str) -> Result<()> {
-    let flags = ["-shared", "-fPIC", "-pthread", "-Wl,-soname,libcuda.so.1"];
-    scratch.compile("driver.c", "libcuda.so.1", &flags)?;
-    let [ours, nccl] = [source("fixtures/include"), lab("include")]
-        .map(|folder| format!("-I{}", folder.display()));
-    let driver = format!("-include{}", source("fixtures/driver.h").display());
-    let engine = engine_library().display().to_string();
-    let types = ["-DCUstream_st=Stream", "-DCUevent_st=Event"];
-    let flags: [&str; _] = [&ours, &nccl, &driver, &engine, "libcuda.so.1", "-pthread"];
-    scratch.compile(&format!("{name}.c"), name, &[&flags[..], &types].concat())?;
-    Ok(())
-}
