@@ -26,13 +26,12 @@ pub fn engine_library() -> Result<PathBuf> {
 }
 
 /// Builds both together, so that they share their dependencies' features and compile them once.
+/// With IBTRACE_BIN there is only the engine to build.
 fn build(file: &str) -> Result<PathBuf> {
+    let needs_ibtrace = paths::from_env("IBTRACE_BIN").is_none();
     cargo("build")
-        .args([
-            "--release",
-            "--package=ibtrace",
-            "--package=ibtrace-collective",
-        ])
+        .args(["--release", "--package=ibtrace-collective"])
+        .args(needs_ibtrace.then_some("--package=ibtrace"))
         .run()?;
     Ok(paths::target().join("release").join(file))
 }
