@@ -1,7 +1,7 @@
 """Rank 0 saves a checkpoint at one step, while the others wait at a barrier.
 
   healthy    nothing goes wrong
-  slow       nor here, but the disk takes five seconds
+  slow       nor here, but the disk takes 12 s, which is a stall
   stuck      the file never opens, as on a dead network file system
   disk-full  the write fails
   gather     rank 0 alone asks for the shards of the weights
@@ -43,7 +43,7 @@ def save_checkpoint(weights: torch.Tensor) -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "checkpoint.pt")
         if CASE == "slow":
-            time.sleep(5)
+            time.sleep(12)
         elif goes_wrong("stuck", rank=0):
             os.mkfifo(path)
         elif goes_wrong("disk-full", rank=0):

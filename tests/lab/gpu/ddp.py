@@ -52,7 +52,8 @@ class Model(torch.nn.Module):
 
     def forward(self, step: int, batch: torch.Tensor) -> torch.Tensor:
         scaled = batch * self.scale
-        return scaled if goes_wrong("unused", step) else scaled + self.shift
+        # A step early, so that DDP refuses the next one before the epoch's barrier comes.
+        return scaled if goes_wrong("unused", step + 1) else scaled + self.shift
 
 
 def main() -> None:
