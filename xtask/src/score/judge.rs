@@ -18,7 +18,8 @@ struct Finding {
     cause: String,
     step: String,
     arguments: Vec<String>,
-    blames_rank_0: bool,
+    ranks: Vec<u64>,
+    evidence: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,8 +28,11 @@ pub struct Mark {
     /// For a spoiled run: that step and argument, and nothing else.
     pub right_step: bool,
     pub right_cause: bool,
+    pub right_rank: bool,
+    pub right_line: bool,
     pub wrong_proven: bool,
     pub false_alarm: bool,
+    pub says_healthy: bool,
 }
 
 impl Report {
@@ -50,7 +54,8 @@ impl Finding {
             cause: text(&json["cause"])?,
             step: text(&json["expected"]["step"])?,
             arguments: arguments.map(|a| text(&a["name"])).collect::<Option<_>>()?,
-            blames_rank_0: json["ranks"].as_array()?.contains(&0.into()),
+            ranks: serde_json::from_value(json["ranks"].clone()).ok()?,
+            evidence: json["evidence"].to_string(),
         })
     }
 
@@ -73,8 +78,11 @@ impl Mark {
         has_report: false,
         right_step: false,
         right_cause: false,
+        right_rank: false,
+        right_line: false,
         wrong_proven: false,
         false_alarm: false,
+        says_healthy: false,
     };
 
     pub fn of(label: &Label, report: &Report) -> Self {
@@ -82,8 +90,9 @@ impl Mark {
         let proven = || all().filter(|finding| finding.confidence == "proven");
         let mut mark = Self::NO_REPORT;
         mark.has_report = true;
+        mark.says_healthy = report.verdict == "healthy";
         match label {
-            Label::NoFault => {
+            Label::NoFault | Label::HealthyJob => {
                 mark.false_alarm = first.is_some();
                 mark.wrong_proven = proven().next().is_some();
             }
@@ -98,10 +107,30 @@ impl Mark {
             Label::Spoiled { steps, argument } => {
                 let is_it = |finding: &Finding| {
                     finding.is_at(steps)
-                        && !finding.blames_rank_0
+                        && !finding.ranks.contains(&0)
                         && finding.arguments == argument.as_slice()
                 };
                 mark.right_step = first.is_some() && all().all(is_it);
+            }
+            Label::FaultyJob {
+                faults,
+                ranks,
+                function,
+            } => {
+                let is_a_cause = |it: &Finding| faults.iter().any(|rules| rules.contains(&it.rule));
+                let is_found = |rules: &Vec<_>| all().any(|it| rules.contains(&it.rule));
+                let blames_only_victims = |it: &Finding| {
+                    faults[0].contains(&it.rule)
+                        && !it.ranks.is_empty()
+                        && !it.ranks.iter().any(|rank| ranks.contains(rank))
+                };
+                mark.right_cause = first.is_some_and(is_a_cause) && faults.iter().all(is_found);
+                mark.right_rank = first.is_some_and(|it| it.ranks == *ranks);
+                mark.right_line = first.zip(function.as_ref()).is_some_and(|(it, function)| {
+                    let frame = format!("{function} (");
+                    mark.right_rank && (it.cause.contains(&frame) || it.evidence.contains(&frame))
+                });
+                mark.wrong_proven = proven().any(|it| !is_a_cause(it) || blames_only_victims(it));
             }
         }
         mark
@@ -114,12 +143,21 @@ impl Mark {
         }
         let is_fault = matches!(label, Label::Fault { .. });
         let is_spoiled = matches!(label, Label::Spoiled { .. });
+        let (is_job, has_line) = match label {
+            Label::FaultyJob { function, .. } => (true, function.is_some()),
+            _ => (false, false),
+        };
+        let is_doubted = *label == Label::HealthyJob && !self.says_healthy;
         let flaws = [
             (is_fault && !self.right_step, "wrong step"),
-            (is_fault && !self.right_cause, "wrong cause"),
+            ((is_fault || is_job) && !self.right_cause, "wrong cause"),
+            (is_job && !self.right_rank, "wrong rank"),
+            (has_line && !self.right_line, "no line"),
             (is_spoiled && !self.right_step, "not named exactly"),
             (self.wrong_proven, "wrong `proven`"),
             (self.false_alarm, "false alarm"),
+            (is_job && self.says_healthy, "false `healthy`"),
+            (is_doubted && !self.false_alarm, "not called healthy"),
         ];
         let found = flaws.into_iter().filter(|flaw| flaw.0);
         found.map(|flaw| flaw.1).collect()
@@ -142,8 +180,8 @@ impl fmt::Display for Finding {
         if !self.arguments.is_empty() {
             write!(out, " [{}]", self.arguments.join(", "))?;
         }
-        if self.blames_rank_0 {
-            out.write_str(", rank 0")?;
+        if !self.ranks.is_empty() {
+            write!(out, ", ranks {:?}", self.ranks)?;
         }
         Ok(())
     }
@@ -158,6 +196,7 @@ mod tests {
     fn finding(rule: &str, confidence: &str, step: &str, arguments: &[&str], rank: u32) -> Value {
         let arguments: Vec<_> = arguments.iter().map(|a| json!({"name": a})).collect();
         json!({"rule": rule, "confidence": confidence, "cause": "it is full", "ranks": [rank],
+            "evidence": ["it is here: load (train.py:7)"],
             "expected": {"step": step, "arguments": arguments}})
     }
 
@@ -187,6 +226,32 @@ mod tests {
         assert_eq!(wrong_words, "wrong cause, wrong `proven`");
         assert_eq!(flaws(&Label::NoFault, &[other("possible")]), "false alarm");
         assert_eq!(flaws(&Label::NoFault, &[]), "");
+    }
+
+    #[test]
+    fn a_real_job_is_held_to_its_causes_its_rank_and_its_line() {
+        let label = |faults: &[&str], function: &str| Label::FaultyJob {
+            faults: faults.iter().map(|rule| vec![rule.to_string()]).collect(),
+            ranks: vec![2],
+            function: Some(function.into()),
+        };
+        let of = |rule, confidence, rank| [finding(rule, confidence, "any", &[], rank)];
+        let (late, right) = (label(&["late"], "load"), of("late", "proven", 2));
+        assert_eq!(flaws(&late, &right), "");
+        assert_eq!(flaws(&label(&["late"], "save"), &right), "no line");
+        assert_eq!(
+            flaws(&label(&["late", "lost"], "load"), &right),
+            "wrong cause"
+        );
+        assert_eq!(flaws(&late, &of("lost", "likely", 2)), "wrong cause");
+        let victim = flaws(&late, &of("late", "proven", 1));
+        assert_eq!(victim, "wrong rank, no line, wrong `proven`");
+        assert_eq!(flaws(&Label::HealthyJob, &[]), "not called healthy");
+
+        let healthy = Report::read(&json!({"verdict": "healthy", "findings": []})).unwrap();
+        let flaws = |label| Mark::of(label, &healthy).flaws(label);
+        assert!(flaws(&late).contains(&"false `healthy`"));
+        assert!(flaws(&Label::HealthyJob).is_empty());
     }
 
     #[test]

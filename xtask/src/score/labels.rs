@@ -6,7 +6,11 @@ use anyhow::{Context, Result, ensure};
 
 use crate::paths;
 
-const TABLES: [&str; 2] = ["tests/lab/score.expected", "tests/lab/spoil.expected"];
+const TABLES: [&str; 3] = [
+    "tests/lab/score.expected",
+    "tests/lab/spoil.expected",
+    "tests/lab/real.expected",
+];
 
 pub struct Case {
     pub name: String,
@@ -28,6 +32,23 @@ pub enum Label {
         steps: Vec<String>,
         argument: Option<String>,
     },
+    /// Real PyTorch on real NCCL, doing nothing wrong.
+    HealthyJob,
+    /// The same with a fault.
+    FaultyJob {
+        /// For each of its faults, the rules of which any is right.
+        faults: Vec<Vec<String>>,
+        /// Those that made the first fault.
+        ranks: Vec<u64>,
+        /// Where in the job's Python code they are stuck.
+        function: Option<String>,
+    },
+}
+
+impl Label {
+    pub fn is_of_real_job(&self) -> bool {
+        matches!(self, Self::HealthyJob | Self::FaultyJob { .. })
+    }
 }
 
 /// The cases whose name contains one of `filters`, or all if there is none.
@@ -47,7 +68,7 @@ pub fn chosen(filters: &[String]) -> Result<Vec<Case>> {
         ensure!(
             cases.iter().any(|case| case.name.contains(filter)),
             "no case's name contains '{filter}'; {} list them",
-            TABLES.join(" and ")
+            TABLES.join(", ")
         );
     }
     cases.retain(|case| filters.is_empty() || filters.iter().any(|f| case.name.contains(f)));
@@ -58,16 +79,23 @@ fn parse(line: &str) -> Option<Case> {
     let fields: Vec<_> = line.split('|').map(str::trim).collect();
     let (name, fields) = fields.split_first()?;
     let either = |steps: &str| steps.split(" or ").map(String::from).collect();
-    let label = match (name.starts_with("spoil."), fields) {
-        (false, []) => Label::NoFault,
-        (false, [steps, rule, words @ ..]) if words.len() < 2 => Label::Fault {
+    let label = match (name.split_once('.')?.0, fields) {
+        ("real", []) => Label::HealthyJob,
+        ("real", [rules, ranks, function @ ..]) if function.len() < 2 => Label::FaultyJob {
+            faults: rules.split(" and ").map(either).collect(),
+            ranks: (ranks.split(' ').map(|rank| rank.parse().ok())).collect::<Option<_>>()?,
+            function: function.first().map(|name| name.to_string()),
+        },
+        ("spoil", [steps, argument @ ..]) if argument.len() < 2 => Label::Spoiled {
+            steps: either(steps),
+            argument: argument.first().map(|name| name.to_string()),
+        },
+        ("real" | "spoil", _) => return None,
+        (_, []) => Label::NoFault,
+        (_, [steps, rule, words @ ..]) if words.len() < 2 => Label::Fault {
             steps: either(steps),
             rule: rule.to_string(),
             words: words.first().map(|words| words.to_string()),
-        },
-        (true, [steps, argument @ ..]) if argument.len() < 2 => Label::Spoiled {
-            steps: either(steps),
-            argument: argument.first().map(|name| name.to_string()),
         },
         _ => return None,
     };
@@ -86,6 +114,16 @@ impl fmt::Display for Label {
             Self::Spoiled { steps, argument } => {
                 write!(out, "only {}", steps.join(" or "))?;
                 argument.iter().try_for_each(|a| write!(out, " [{a}]"))
+            }
+            Self::HealthyJob => out.write_str("healthy"),
+            Self::FaultyJob {
+                faults,
+                ranks,
+                function,
+            } => {
+                let faults: Vec<_> = faults.iter().map(|rules| rules.join(" or ")).collect();
+                write!(out, "{}, ranks {ranks:?}", faults.join(" and "))?;
+                function.iter().try_for_each(|f| write!(out, ", in {f}"))
             }
         }
     }
@@ -120,6 +158,24 @@ mod tests {
         }
     }
 
+    /// A job lists its cases in its usage, each at the start of an indented line.
+    #[test]
+    fn every_case_of_a_real_job_has_a_label() {
+        let cases = chosen(&["real.".into()]).unwrap();
+        let plain = |case: &Case| case.name.split('+').next().unwrap().to_owned();
+        let mut listed = BTreeSet::new();
+        for file in paths::files_under(&paths::root().join("tests/lab/gpu")).unwrap() {
+            let text = fs::read_to_string(&file).unwrap_or_default();
+            if text.contains("join(__doc__)") {
+                let job = file.file_stem().unwrap().display();
+                let lines = text.split("\"\"\"").nth(1).unwrap().split("\n  ").skip(1);
+                let name = |line: &str| format!("real.{job}.{}", line.split(' ').next().unwrap());
+                listed.extend(lines.map(name));
+            }
+        }
+        assert_eq!(cases.iter().map(plain).collect::<BTreeSet<_>>(), listed);
+    }
+
     #[test]
     fn a_line_with_too_few_or_too_many_fields_is_refused() {
         for line in [
@@ -127,6 +183,9 @@ mod tests {
             "a.b | 1 | 2 | 3 | 4",
             "spoil.a",
             "spoil.a | 1 | 2 | 3",
+            "real.a.b | rule",
+            "real.a.b | rule | last",
+            "real.a.b | rule | 2 | 3 | 4",
         ] {
             assert!(parse(line).is_none(), "{line}");
         }

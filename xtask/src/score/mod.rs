@@ -1,4 +1,4 @@
-//! `cargo xtask score`: how often the report is right about the lab's own cases.
+//! `cargo xtask score`: how often the report is right about our own cases, and about real jobs.
 
 mod judge;
 mod labels;
@@ -11,6 +11,7 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, ensure};
 
 use self::judge::{Mark, Report};
+use self::labels::Case;
 use self::totals::Totals;
 use crate::command::cannot_start;
 use crate::{paths, tracer};
@@ -42,7 +43,8 @@ pub fn meets_the_bars(options: &Options) -> Result<bool> {
         record::all(&ibtrace, &folder, &cases)?;
     }
 
-    let mut totals = Totals::default();
+    let real_jobs = |cases: &[Case]| cases.iter().filter(|it| it.label.is_of_real_job()).count();
+    let mut totals = Totals::new(real_jobs(&cases) == real_jobs(&labels::chosen(&[])?));
     for case in &cases {
         let (mark, told) = match explain(&ibtrace, &trace_of(&folder, &case.name)) {
             Ok(report) => (Mark::of(&case.label, &report), report.to_string()),
@@ -58,7 +60,7 @@ pub fn meets_the_bars(options: &Options) -> Result<bool> {
         totals.add(&case.label, mark);
     }
     println!("\n{totals}The traces are in {}", folder.display());
-    Ok(totals.meet_the_bars())
+    Ok(totals.pass())
 }
 
 fn trace_of(folder: &Path, name: &str) -> PathBuf {

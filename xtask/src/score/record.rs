@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use super::labels::Case;
 use super::trace_of;
 use crate::command::{FORGET_SUDO, assignment, env_as_root, search_path};
+use crate::lab::gpu;
 use crate::vm::{self, Guest, Kernel};
 use crate::{apt, lab, paths};
 
@@ -41,17 +42,20 @@ pub fn all(ibtrace: &Path, folder: &Path, cases: &[Case]) -> Result<()> {
         words
     };
     // PyTorch needs no RDMA device, and is too slow under emulation.
-    let needs_pytorch = |case: &&Case| case.name.starts_with("torchrun.");
+    let needs_pytorch =
+        |case: &&Case| case.name.starts_with("torchrun.") || case.label.is_of_real_job();
     let (on_host, in_guest): (Vec<_>, Vec<_>) = cases.iter().partition(needs_pytorch);
-    if !on_host.is_empty() {
+    if on_host.iter().any(|case| !case.label.is_of_real_job()) {
         lab::pytorch::provide()?;
-        env_as_root()?
-            .args(FORGET_SUDO)
-            .arg(assignment("PATH", search_path()))
-            .arg(assignment("IBTRACE_LAB", lab::folder()?))
-            .args(command(&on_host))
-            .status()
-            .context("cannot start tests/lab/record")?;
+    }
+    if on_host.iter().any(|case| case.label.is_of_real_job()) {
+        gpu::provide_pytorch(gpu::PYTORCH)?;
+    }
+    if on_host.iter().any(|case| case.name.ends_with("+newest")) {
+        gpu::provide_pytorch(gpu::NEWEST_PYTORCH)?;
+    }
+    if !on_host.is_empty() {
+        run_on_host(&command(&on_host))?;
     }
     if !in_guest.is_empty() {
         let guest = Guest {
@@ -64,6 +68,24 @@ pub fn all(ibtrace: &Path, folder: &Path, cases: &[Case]) -> Result<()> {
             &guest,
             1 + usize::from(in_guest.len() > CASES_FOR_ONE_GUEST),
         )?;
+    }
+    Ok(())
+}
+
+/// Runs the command twice, side by side: a job that hangs spends most of its time waiting.
+fn run_on_host(command: &[OsString]) -> Result<()> {
+    let start = || {
+        env_as_root()?
+            .args(FORGET_SUDO)
+            .arg(assignment("PATH", search_path()))
+            .arg(assignment("IBTRACE_LAB", lab::folder()?))
+            .arg(assignment("NEWEST_TORCH", gpu::NEWEST_PYTORCH))
+            .args(command)
+            .spawn()
+            .context("cannot start tests/lab/record")
+    };
+    for mut lane in [start()?, start()?] {
+        lane.wait()?;
     }
     Ok(())
 }
