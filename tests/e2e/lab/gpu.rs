@@ -1,6 +1,7 @@
 //! Real NCCL's collectives between two nodes, over Soft-RoCE, on the stand-in GPU.
 
 use std::collections::BTreeSet;
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
@@ -24,7 +25,7 @@ pub fn tests() -> Vec<Test> {
         let needs = [GUEST, GPU, Need::Lab(release.folder)];
         let name = format!("gpu::pytorch::{}", release.version());
         let test = Test::new(name, &needs, |scratch| {
-            let run = Run::on_two_nodes(scratch, &mut release.on_two_nodes())?;
+            let run = over_soft_roce(scratch, &mut release.on_two_nodes())?;
             release.expect_every_collective(&run)?;
             expect_connected(&run, 2)
         });
@@ -33,8 +34,20 @@ pub fn tests() -> Vec<Test> {
     of_pytorch.into_iter().chain(of_nccl).collect()
 }
 
+fn over_soft_roce(scratch: &Scratch, job: &mut Command) -> Result<Run> {
+    let run = Run::on_two_nodes(scratch, job);
+    if run.is_err() {
+        // A launcher that was killed has left its adapters, which the guest's next test would find.
+        scratch.run(
+            "unplug",
+            Command::new("ip").args(["link", "delete", "roce0"]),
+        )?;
+    }
+    run
+}
+
 fn collectives(scratch: &Scratch, version: &str) -> Result<()> {
-    let run = Run::on_two_nodes(scratch, &mut nccl::healthy("two-nodes", version, 2))?;
+    let run = over_soft_roce(scratch, &mut nccl::healthy("two-nodes", version, 2))?;
     assert_eq!(nccl::transports(scratch)?, ["IB"]);
     nccl::expect_every_call(&run, version, 2)?;
     assert_eq!(run.hosts(), NODES);
