@@ -17,7 +17,7 @@ def announce(sends: list[int]) -> list[int]:
     """How much each rank will send to this one."""
     receives = torch.empty(RANKS, dtype=torch.int64, device="cuda")
     dist.all_to_all_single(receives, torch.tensor(sends).cuda())
-    return receives.tolist()
+    return list(receives.tolist())
 
 
 def main() -> None:
