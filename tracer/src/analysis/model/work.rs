@@ -112,7 +112,14 @@ impl Work {
             return;
         }
         // A count of repeats can be written while its thread is already in a later call.
-        let earlier = self.open.get(&call.tid).map(|open| open.call.time);
+        // Nor does it say what it was within, so only NCCL's next call shows that one of NCCL has ended.
+        let can_end =
+            |open: &&Wait| open.call.family() != Family::Nccl || call.family() == Family::Nccl;
+        let earlier = self
+            .open
+            .get(&call.tid)
+            .filter(can_end)
+            .map(|open| open.call.time);
         let begun = earlier.filter(|time| *time <= call.time);
         let begun = begun.and_then(|_| self.open.remove(&call.tid));
         let wait = match begun.filter(|open| open.call.time == call.time) {

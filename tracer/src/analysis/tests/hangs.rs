@@ -104,6 +104,28 @@ fn blames_nobody(report: Report) {
 }
 
 #[test]
+fn a_communicator_that_was_slow_to_make_is_still_one() {
+    let slow = |number| {
+        let mut rank = Rank::new(number, 4);
+        let records = &mut rank.script.records;
+        let init = records.pop().unwrap();
+        let mut begun = init.clone();
+        begun["duration_ns"] = Value::Null;
+        records.push(json!({"type": "stall", "time": init["time"], "pid": 100, "call": begun}));
+        rank.call("accept", json!({"sockfd": 3})).set("/repeats", 9);
+        rank.script.records.push(init);
+        rank.steps(3);
+        match number {
+            2 => rank.idles(WAIT),
+            _ => waiting(&mut rank),
+        };
+        rank.script
+    };
+    let ranks = [0, 1, 2, 3].map(slow);
+    blames_rank_2(report(&ranks.each_ref()), "straggler-rank");
+}
+
+#[test]
 fn a_rank_in_a_data_loader_is_named_with_its_place() {
     let frame = |function, file| json!({"function": function, "file": file, "line": 7});
     let python = json!([
