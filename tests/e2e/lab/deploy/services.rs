@@ -25,7 +25,9 @@ const PROLOG_JOB: &str = r#"sub sbatch --wait --wrap '
 const WRAPPED_STEP: &str = r#"export IBTRACE_DIR=traces IBTRACE_WAIT=150
     echo '#1000 ALL=NOPASSWD: ALL' >/etc/sudoers.d/lab
     sub srun --overcommit --ntasks 2 /run/work/slurm/ibtrace-task \
-        sh -c 'cat /proc/$(pidof -s ibtrace)/status >status.$SLURM_PROCID; exec ibtrace reference'
+        sh -c 'cat /proc/$(pidof -s ibtrace)/status >status.$SLURM_PROCID
+            for pid in $$ $(pgrep -f "^[^ ]*ibtrace --pid"); do cat /proc/$pid/cgroup; done >cgroups.$SLURM_PROCID
+            exec ibtrace reference'
     rm /etc/sudoers.d/lab
     sub srun /run/work/slurm/ibtrace-task echo ran without sudo"#;
 
@@ -82,6 +84,13 @@ fn wrapper(scratch: &Scratch) -> Result<()> {
     let report = Report::of(scratch, &scratch.path("traces"))?;
     report.expect_verdict("healthy")?;
     assert!(report.text.contains("2 processes"), "{}", report.text);
+    // Slurm would kill a tracer in the step's cgroup, and drain the node if it took long to die.
+    let cgroups = fs::read_to_string(scratch.path("cgroups.0"))?;
+    let in_slurm: Vec<_> = cgroups.lines().map(|it| it.contains("slurm")).collect();
+    assert!(
+        matches!(in_slurm[..], [true, false] | [true, false, false]),
+        "{cgroups}"
+    );
     // The task that came first saw no process of that name but tracers.
     let statuses = [0, 1].map(|task| fs::read_to_string(scratch.path(&format!("status.{task}"))));
     let status = statuses
