@@ -45,6 +45,14 @@ pub mod kind {
     pub const PAUSE: u32 = 16;
     /// The ring of calls should be read now: it holds bad news, or is filling up.
     pub const URGENT: u32 = 17;
+    /// A new process waits where it leaves `fork`, or enters `execve`.
+    pub const START_GATE: u32 = 18;
+    /// The thread waits in a call, numbered `value`, with which its process starts to use a library.
+    pub const FIRST_CALL_GATE: u32 = 19;
+    /// A debugger has taken the process. `value` is 1 if that is starting a program.
+    pub const DEBUGGED: u32 = 20;
+    /// The thread is about to make its process's first child of a kind; `value` is the gate's cookie.
+    pub const PARENT_GATE: u32 = 21;
 }
 
 /// The start of every event. Ids are those of the tracer's pid namespace.

@@ -175,12 +175,34 @@ pub struct Cookie(pub u64);
 
 impl Cookie {
     pub const fn new(function: u32, spec: u16, role: u8) -> Self {
-        Self((function as u64) << 32 | (spec as u64) << 8 | role as u64)
+        Self((function as u64) << 32 | (spec as u64 & 0x3ff) << 8 | role as u64)
     }
 
     /// Marks the links of a process that replace earlier ones, which may not be closed yet.
     pub const fn in_generation(self, generation: u8) -> Self {
-        Self(self.0 | (generation as u64) << 24)
+        Self(self.0 | (generation as u64 & 0x3f) << 26)
+    }
+
+    /// On an entry: which of its function's sites it is, and the bytes that the function has
+    /// pushed by then. Both are below their limits here.
+    pub const fn at_site(self, index: usize, pushed: u64) -> Self {
+        Self(self.0 | (index as u64) << 24 | (pushed / 8) << 18)
+    }
+
+    pub const SITES: usize = 4;
+    pub const PUSHED: u64 = 512;
+
+    pub const fn pushed(self) -> u64 {
+        (self.0 >> 18 & 0x3f) * 8
+    }
+
+    /// On an entry: the thread waits there while its process gets the rest of its probes.
+    pub const fn with_gate(self) -> Self {
+        Self(self.0 | 1 << 7)
+    }
+
+    pub const fn has_gate(self) -> bool {
+        self.0 & 1 << 7 != 0
     }
 
     /// On an entry: how many of the call's probes the kernel single-steps, at most 2.
@@ -207,7 +229,7 @@ impl Cookie {
     }
 
     pub const fn spec(self) -> u16 {
-        (self.0 >> 8) as u16
+        (self.0 >> 8) as u16 & 0x3ff
     }
 
     pub const fn role(self) -> u8 {
@@ -219,6 +241,16 @@ impl Cookie {
     }
 }
 
-/// The attach cookie of a gate on the return of the function that opens a device. Any other value
-/// is that of a gate on a loader: the distance from there to its `r_state`, or 0.
-pub const CONTEXT_GATE: u64 = 1;
+/// The attach cookies of gates. Any other value is that of a gate on a loader: the distance from
+/// there to its `r_state`, or 0.
+pub mod gate {
+    /// On the return of the function that opens a device.
+    pub const CONTEXT: u64 = 1;
+    /// On the return of `fork`.
+    pub const FORK: u64 = 2;
+    /// On `execve`, for a child that borrows its parent's memory.
+    pub const EXEC: u64 = 3;
+    /// On the way into a function whose child passes the one or the other.
+    pub const BEFORE_FORK: u64 = 4;
+    pub const BEFORE_SPAWN: u64 = 5;
+}

@@ -10,14 +10,18 @@ pub const MAX_PROCESSES: u32 = 16_384;
 /// Live threads that can be traced at one time.
 pub const MAX_THREADS: u32 = 16_384;
 
-/// How long the gate waits for a tracer that shows no sign of work.
-pub const GATE_IDLE_NS: u64 = 100_000_000;
-/// How long the gate waits at most.
-pub const GATE_BUSY_NS: u64 = 2_000_000_000;
+/// How long a thread waits for a tracer that is stopped, or asleep with nothing to do.
+pub const IDLE_NS: u64 = 100_000_000;
+/// How long it waits for one that is blocked in its work.
+pub const BLOCKED_NS: u64 = 2_000_000_000;
+/// How long it waits at most, for one that makes progress or only lacks a CPU: at a gate, and
+/// after a failure.
+pub const GATE_NS: u64 = 10_000_000_000;
+pub const PAUSE_NS: u64 = 250_000_000;
 
-/// The same two bounds, for the pause after a failure.
-pub const PAUSE_IDLE_NS: u64 = 50_000_000;
-pub const PAUSE_BUSY_NS: u64 = 250_000_000;
+/// The number of a helper that no kernel has. The tracer puts the kernel's function
+/// `bpf_task_work_schedule_resume` in its place.
+pub const SCHEDULE_TASK_WORK: i32 = 0x7a5c;
 
 /// The least time between two `URGENT` events.
 pub const URGE_NS: u64 = 50_000_000;
@@ -36,11 +40,14 @@ pub struct Offsets {
     pub task_cred: u32,
     pub task_exit_code: u32,
     pub task_thread_pointer: u32,
+    pub task_state: u32,
+    pub task_ptrace: u32,
     pub pid_level: u32,
     pub pid_numbers: u32,
     pub upid_size: u32,
     pub upid_ns: u32,
     pub mm_pinned_vm: u32,
+    pub mm_arguments: u32,
     pub signal_live: u32,
     pub signal_group_exit_code: u32,
     pub signal_rlim: u32,
@@ -70,9 +77,9 @@ pub mod shared {
     pub const PID_LEVEL: u32 = 0;
     /// The kernel's address of that namespace.
     pub const PID_NAMESPACE: u32 = 1;
-    /// 0 while the tracer works on requests from the gate. Otherwise the time since which it has
-    /// been idle, or in a system call that a waiting thread can block.
-    pub const IDLE_SINCE: u32 = 2;
+    /// 0 while the tracer works on requests from the gate. 1 while it is idle, or in a system call
+    /// that a waiting thread can block.
+    pub const IDLE: u32 = 2;
     /// Set by a gate that expired, so that a stopped tracer costs the job one wait and no more.
     pub const UNRESPONSIVE: u32 = 3;
     /// Events that found the ring of calls, or the table of threads, full.
@@ -100,8 +107,12 @@ pub mod shared {
     pub const URGED_AT: u32 = 15;
     /// Set when a call was lost because its thread found no room.
     pub const CROWDED: u32 = 16;
+    /// The kernel's address of the thread that serves the gates; 0 once it has exited.
+    pub const FOLLOWER: u32 = 17;
+    /// When that thread last finished something, or was seen to be runnable.
+    pub const ALIVE_AT: u32 = 18;
     /// The first of [`SIGNALS`] words: when another process last sent each signal to the command.
-    pub const SIGNALLED: u32 = 17;
+    pub const SIGNALLED: u32 = 19;
     pub const SIGNALS: u32 = 32;
     pub const WORDS: u32 = SIGNALLED + SIGNALS;
 
@@ -125,7 +136,12 @@ pub struct Followed {
     /// The thread that its links are tied to; 0 for the main one.
     pub anchor: u32,
     /// Whether its connections are reported.
-    pub sockets: u32,
+    pub sockets: u8,
+    /// Whether it waits for the rest of its probes when it starts to use a library.
+    pub lacks_probes: u8,
+    /// Whether a child that it forks, and one that it spawns, has a gate to wait at.
+    pub holds_forks: u8,
+    pub holds_spawns: u8,
 }
 
 /// Names one counter of folded calls.

@@ -29,6 +29,13 @@ use commands::exit;
 /// Runs the command line of this process.
 #[doc(hidden)]
 pub fn main() -> ExitCode {
+    if std::env::args_os()
+        .next()
+        .is_some_and(|name| name == capture::remover::NAME)
+    {
+        capture::remover::serve();
+        return ExitCode::SUCCESS;
+    }
     let words: Vec<_> = std::env::args_os().skip(1).collect();
     if let Err(error) = commands::diff::check_page_name(&words) {
         output::terminal::status(error.to_string());

@@ -1,8 +1,9 @@
-//! `ibtrace -- COMMAND` sees the first call of each descendant, or says that it may not have.
+//! `ibtrace -- COMMAND` sees the first call of each descendant.
 
 use std::fs;
 
 use anyhow::Result;
+use serde_json::Value;
 use support::{Need, Scratch, Test, Trace};
 
 use super::PROBES;
@@ -12,19 +13,22 @@ pub fn tests() -> Vec<Test> {
     vec![
         seen("in_a_thread", &["thread", STANDIN, "cuInit 7"]),
         seen("after_exec", &[STANDIN, "exec", STANDIN, "cuInit 7"]),
-        // Such an exec ends every link, the gate's too, so the new program races with its probes.
+        seen("after_vfork", &["vfork", STANDIN, "cuInit 7"]),
+        seen("after_posix_spawn", &["spawn", STANDIN, "cuInit 7"]),
         seen(
-            "after_exec_by_a_thread",
-            &["thread", "exec", STANDIN, "probed cuInit", "cuInit 7"],
+            "after_spawn_by_a_thread",
+            &["thread", "spawn", STANDIN, "cuInit 7"],
         ),
-        Test::new("right_after_exec_by_a_thread", PROBES, |scratch| {
+        Test::new("after_exec_by_a_thread", PROBES, |scratch| {
             job::build(scratch)?;
-            let steps = ["thread", "exec", STANDIN, "cuInit 7"];
-            let (_, trace) = job::launch(scratch, &caller(&steps))?;
-            if trace.of_type("gap").any(|gap| gap["kind"] == "late-probe") {
-                return Ok(());
-            }
-            expect_seen(&trace)
+            let job = caller(&["thread", "exec", STANDIN, "cuInit 7"]);
+            expect_seen_or_gap(&job::launch(scratch, &job)?.1)
+        }),
+        Test::new("in_a_static_program", PROBES, |scratch| {
+            let standin = support::source("fixtures/standin.c");
+            let flags = ["-DPROGRAM", "-static", &standin.to_string_lossy()];
+            scratch.compile("constructor.c", "early", &flags)?;
+            expect_seen_or_gap(&job::launch(scratch, &shell("./early; true"))?.1)
         }),
         seen(
             "in_a_grandchild",
@@ -42,6 +46,7 @@ pub fn tests() -> Vec<Test> {
             expect_seen(&job::launch(scratch, &caller(&["load ./early.so"]))?.1)
         }),
         Test::new("right_after_fork", PROBES, right_after_fork),
+        every_way_to_spawn(),
         Test::new(
             "own_pid_namespace",
             &[PROBES, &[Need::Program("unshare")]].concat(),
@@ -60,7 +65,20 @@ fn seen(name: &str, steps: &'static [&str]) -> Test {
 fn expect_seen(trace: &Trace) -> Result<()> {
     let call = only(trace, "cuInit")?;
     assert!(call["args"]["Flags"] == 7 && call["ret"] == 0, "{call}");
+    assert_eq!(trace.of_type("gap").find(|gap| is_late(gap)), None);
     Ok(())
+}
+
+/// For a start that passes no gate.
+fn expect_seen_or_gap(trace: &Trace) -> Result<()> {
+    if trace.of_type("gap").any(is_late) {
+        return Ok(());
+    }
+    expect_seen(trace)
+}
+
+fn is_late(gap: &Value) -> bool {
+    gap["kind"] == "late-probe"
 }
 
 fn odd_path(scratch: &Scratch) -> Result<()> {
@@ -93,15 +111,31 @@ fn right_after_fork(scratch: &Scratch) -> Result<()> {
         .lines()
         .filter_map(|line| line.strip_prefix("getpid = "))
         .collect();
+    let callers = trace.calls_to("cuInit").into_iter();
+    let callers: Vec<_> = callers.map(|call| call["pid"].to_string()).collect();
     assert_eq!(pids.len(), 20);
-    for pid in pids {
-        let pid: u32 = pid.parse()?;
-        let mut records = trace.calls().chain(trace.of_type("gap"));
-        assert!(
-            records.any(|record| record["pid"] == pid),
-            "neither a call nor a gap for {pid}"
-        );
-    }
+    assert_eq!(callers, pids);
+    Ok(())
+}
+
+pub fn every_way_to_spawn() -> Test {
+    Test::new("among_busy_siblings", PROBES, among_busy_siblings)
+}
+
+/// ibtrace has no right to a real-time priority, and so gets just its share of the processors.
+fn among_busy_siblings(scratch: &Scratch) -> Result<()> {
+    job::build(scratch)?;
+    let call = format!("'{STANDIN}' 'cuInit 7'");
+    let rank = format!("./caller {call} spawn {call} vfork {call} fork 'cuInit 7'");
+    let ranks = format!("for rank in $(seq 16); do {rank} & done; wait");
+    let mut starved = shell(
+        r#"ulimit -r 0; setpriv --bounding-set -sys_nice "$IBTRACE" -q -o trace.jsonl -- sh -c "$RANKS""#,
+    );
+    scratch
+        .run("live", starved.env("RANKS", ranks))?
+        .expect_code(0)?;
+    let trace = job::trace(scratch)?;
+    assert_eq!(trace.calls_to("cuInit").len(), 16 * 4);
     Ok(())
 }
 

@@ -10,6 +10,7 @@ mod causes;
 mod cgroup;
 mod code;
 mod cuda_runtime;
+pub mod debuggers;
 mod decoding;
 pub mod deploy;
 pub mod engine;
@@ -17,11 +18,13 @@ mod explain;
 pub mod export;
 mod fallbacks;
 mod filters;
-mod first_call;
+pub mod first_call;
+pub mod forks;
 pub mod gpu;
 mod group_signal;
 mod hangs;
 mod harmless;
+pub mod hooks;
 mod interruptions;
 mod job;
 mod library_files;
@@ -64,13 +67,16 @@ pub fn tests() -> Vec<Test> {
         group("budget", budget::tests()),
         group("cgroup", cgroup::tests()),
         group("cuda_runtime", cuda_runtime::tests()),
+        group("debuggers", debuggers::tests()),
         group("decoding", decoding::tests()),
         group("explain", explain::tests()),
         group("fallbacks", fallbacks::tests()),
         group("filters", filters::tests()),
         group("first_call", first_call::tests()),
+        group("forks", forks::tests()),
         group("group_signal", group_signal::tests()),
         group("harmless", harmless::tests()),
+        group("hooks", hooks::tests()),
         group("interruptions", interruptions::tests()),
         group("library_files", library_files::tests()),
         group("lifetimes", lifetimes::tests()),

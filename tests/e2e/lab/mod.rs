@@ -8,6 +8,7 @@ mod deploy;
 mod diagnoses;
 mod engine;
 mod export;
+mod following;
 mod gpu;
 mod hangs;
 mod healthy_nccl;
@@ -43,6 +44,7 @@ pub fn tests() -> Vec<Test> {
         verbs_results::tests(),
         old_kernel::tests(),
         gpu::tests(),
+        following::tests(),
         healthy_nccl::tests(),
         late_attach::tests(),
         namespaces::tests(),

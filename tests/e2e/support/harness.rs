@@ -25,9 +25,6 @@ use libtest_mimic::{Arguments, Completion, Trial};
 
 use crate::{Need, Scratch};
 
-/// How often a test may run, while it fails with a gap that says why.
-const TRIES: u32 = 3;
-
 type Body = Box<dyn Fn(&Scratch) -> Result<()> + Send>;
 
 const NEW_KERNEL: &str = "6.12";
@@ -77,6 +74,12 @@ impl Test {
         self
     }
 
+    /// Has a test of the host run in the guest instead.
+    pub fn in_guest(mut self) -> Self {
+        self.needs.push(Need::Guest);
+        self
+    }
+
     /// Says when it runs on the old kernel.
     pub fn on_old_kernel(mut self, when: OldKernel) -> Self {
         self.old_kernel = when;
@@ -116,7 +119,7 @@ impl Test {
             record(&self.name, &format!("skipped\t{reason}"))?;
             return Ok(Some(reason));
         }
-        let result = attempt(&self.name, &self.body, TRIES);
+        let result = attempt(&self.name, &self.body);
         record(&self.name, if result.is_ok() { "passed" } else { "failed" })?;
         result.map(|()| None)
     }
@@ -177,20 +180,7 @@ fn run_unclaimed(tests: Vec<Test>, claims: &Path) -> ExitCode {
     code
 }
 
-/// Whether ibtrace said, in a trace of this folder, that a new process had outrun its probes.
-fn lost_a_race(scratch: &Scratch) -> bool {
-    let files = fs::read_dir(scratch.path(""))
-        .into_iter()
-        .flatten()
-        .flatten();
-    let is_trace =
-        |path: &PathBuf| path.is_file() && path.extension().is_some_and(|it| it == "jsonl");
-    let traces = files.map(|file| file.path()).filter(is_trace);
-    let mut texts = traces.filter_map(|path| fs::read_to_string(path).ok());
-    texts.any(|text| text.contains(r#""kind":"late-probe""#))
-}
-
-fn attempt(name: &str, body: &Body, tries: u32) -> Result<()> {
+fn attempt(name: &str, body: &Body) -> Result<()> {
     let scratch = Scratch::new()?;
     let result = panic::catch_unwind(AssertUnwindSafe(|| body(&scratch))).unwrap_or_else(|panic| {
         let message = panic.downcast_ref::<String>().map(String::as_str);
@@ -200,10 +190,6 @@ fn attempt(name: &str, body: &Body, tries: u32) -> Result<()> {
     let Err(error) = result else {
         return Ok(());
     };
-    if tries > 1 && lost_a_race(&scratch) {
-        eprintln!("test {name}: a process outran its probes, so it runs again: {error}");
-        return attempt(name, body, tries - 1);
-    }
     fs::write(scratch.path("failure"), format!("{error:#}\n"))?;
     let kept = scratch.keep(results().map(|folder| folder.join(name.replace("::", "."))))?;
     Err(anyhow!("{error:#}\nThe test's files: {}", kept.display()))

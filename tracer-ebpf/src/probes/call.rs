@@ -11,7 +11,7 @@ use ibtrace_ebpf::{
 };
 
 use crate::{
-    budget, emit, evidence, fold, frames, life,
+    budget, emit, evidence, fold, frames, gate, life,
     maps::{self, CATALOG, Outer, THREADS, Thread, ThreadState},
     registers::Registers,
     task,
@@ -46,7 +46,7 @@ fn capture<const PAUSES: bool>(context: &ProbeContext) -> Option<()> {
     let popped = if cookie.role() == role::RETURN {
         PUSHED_BYTES
     } else {
-        0
+        cookie.pushed().wrapping_neg()
     };
     let mut event = Call {
         head: task::head(kind::CALL)?,
@@ -60,7 +60,11 @@ fn capture<const PAUSES: bool>(context: &ProbeContext) -> Option<()> {
     let known = thread(event.head.tid);
     if cookie.is_entry() {
         let thread = known.or_else(|| add_thread(&event))?;
-        enter(spec, &mut event, thread, registers)
+        enter(spec, &mut event, thread, registers);
+        if cookie.has_gate() {
+            gate::first_call::<PAUSES>(&event);
+        }
+        None
     } else {
         let thread = known?;
         leave::<PAUSES>(spec, &mut event, thread, registers)

@@ -12,7 +12,7 @@ use ibtrace_ebpf::{
 };
 
 use crate::{
-    maps::{self, LIVES, PROCESSES, THREADS},
+    maps::{self, LIVES, NEWBORN, PROCESSES, THREADS},
     task::{self, Task},
 };
 
@@ -48,7 +48,8 @@ pub fn followed(kind: u32) -> Option<Head> {
     task::head(kind).filter(|head| PROCESSES.get_ptr(head.pid).is_some())
 }
 
-/// Run once by the tracer itself, to learn in which namespace pids are to be given.
+/// Run by the thread that serves the gates, to make itself known, and the namespace in which pids
+/// are to be given.
 #[raw_tracepoint]
 pub fn locate(_: RawTracePointContext) -> u32 {
     let Some((level, namespace)) = Task::current().pid_namespace() else {
@@ -56,6 +57,7 @@ pub fn locate(_: RawTracePointContext) -> u32 {
     };
     maps::store(shared::PID_LEVEL, level.into());
     maps::store(shared::PID_NAMESPACE, namespace);
+    maps::store(shared::FOLLOWER, Task::current().0);
     0
 }
 
@@ -71,6 +73,8 @@ fn fork(context: &RawTracePointContext, child: Task) -> Option<()> {
     // SAFETY: the value is copied at once, and any bytes are valid for it.
     let inherited = Followed {
         anchor: 0,
+        holds_forks: 0,
+        holds_spawns: 0,
         ..*unsafe { PROCESSES.get(parent.pid) }?
     };
     if child.leader()? != child {
@@ -87,16 +91,40 @@ fn fork(context: &RawTracePointContext, child: Task) -> Option<()> {
     } else {
         kind::FORK
     };
-    announce(
-        Head {
-            pid,
-            tid: pid,
-            kind,
-            ..parent
-        },
-        parent.pid.into(),
-    );
+    let _ = NEWBORN.insert(pid, 0, 0);
+    let head = Head {
+        pid,
+        tid: pid,
+        kind,
+        ..parent
+    };
+    announce(head, parent.pid.into());
     Some(())
+}
+
+#[inline(always)]
+fn announce_debugger(task: Task, at_exec: bool) -> Option<()> {
+    let pid = task.leader().filter(|_| task.is_debugged())?.id()?;
+    PROCESSES.get_ptr(pid)?;
+    let head = Head {
+        time: task::now(),
+        pid,
+        tid: pid,
+        kind: kind::DEBUGGED,
+        lost: 0,
+    };
+    announce(head, at_exec.into());
+    Some(())
+}
+
+/// A debugger that attaches has the kernel stop the process.
+#[raw_tracepoint(tracepoint = "signal_generate")]
+pub fn on_stop(context: RawTracePointContext) -> u32 {
+    const SIGSTOP: u32 = 19;
+    if context.arg::<u32>(0) == SIGSTOP {
+        announce_debugger(Task(context.arg(2)), false);
+    }
+    0
 }
 
 /// Deeper than any scheduler or container runtime nests its groups.
@@ -127,6 +155,8 @@ pub fn on_exec(context: RawTracePointContext) -> u32 {
         return 0;
     }
     let _ = THREADS.remove(head.tid);
+    let _ = NEWBORN.remove(head.pid);
+    announce_debugger(Task::current(), true);
     let old_tid: u32 = context.arg(1);
     announce(head, (old_tid != bpf_get_current_pid_tgid() as u32).into());
     0
@@ -140,6 +170,9 @@ pub fn on_exit(_: RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn exit() -> Option<()> {
+    if Task::current().0 == maps::load(shared::FOLLOWER) {
+        maps::store(shared::FOLLOWER, 0);
+    }
     let head = task::head(kind::EXIT)?;
     // Even if its process is no longer followed.
     let _ = THREADS.remove(head.tid);
@@ -161,7 +194,7 @@ fn exit() -> Option<()> {
     };
     // Two threads may both find that none is left; only one of them can delete the entry.
     PROCESSES.remove(head.pid).ok()?;
-
+    let _ = NEWBORN.remove(head.pid);
     announce(head, status.into());
     Some(())
 }

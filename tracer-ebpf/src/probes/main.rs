@@ -25,6 +25,8 @@ mod maps;
 mod pause;
 mod registers;
 mod task;
+mod task_work;
+mod wait;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

@@ -27,6 +27,10 @@ static SHARED: Array<u64> = Array::with_max_entries(shared::WORDS, 0);
 #[map]
 pub static PROCESSES: HashMap<u32, Followed> = HashMap::with_max_entries(MAX_PROCESSES, 0);
 
+/// The children that have yet to wait at a gate, by pid.
+#[map]
+pub static NEWBORN: HashMap<u32, u8> = HashMap::with_max_entries(MAX_PROCESSES, 0);
+
 /// Names a call in progress.
 #[repr(C)]
 pub struct Frame {

@@ -4,13 +4,13 @@
 use ibtrace_ebpf::{
     event::{Call, Head, kind},
     spec::{Spec, extra},
-    state::{PAUSE_BUSY_NS, PAUSE_IDLE_NS, shared},
+    state::{PAUSE_NS, shared},
 };
 
 use crate::{
-    gate::Wait,
     life,
     maps::{self, ThreadState},
+    wait::{self, Wait},
 };
 
 /// A thread earns a pause this often, and may make `BURST` at once.
@@ -47,12 +47,13 @@ extern "C" fn pause(event: *const Call) -> u32 {
         kind: kind::PAUSE,
         ..event.head
     };
-    let mut wait = Wait::new(&head, event.frame, PAUSE_IDLE_NS, PAUSE_BUSY_NS);
-    if maps::load(shared::PAUSE_EXPIRED) == 0
-        && wait.queue()
-        && !wait.is_served(life::announce(head, 0))
-    {
-        maps::store(shared::PAUSE_EXPIRED, 1);
+    if maps::load(shared::PAUSE_EXPIRED) == 0 && wait::queue(&head) {
+        if life::announce(head, 0) {
+            Wait::new(&head, PAUSE_NS).spin();
+        }
+        if !wait::end(&head) {
+            maps::store(shared::PAUSE_EXPIRED, 1);
+        }
     }
     0
 }

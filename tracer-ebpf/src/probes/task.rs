@@ -13,6 +13,8 @@ use crate::maps;
 
 const RLIMIT_MEMLOCK: u32 = 8;
 const SIGNAL_GROUP_EXIT: u32 = 4;
+/// In a task's `ptrace` flags.
+const PT_SEIZED: u32 = 0x1_0000;
 const TMPFS_MAGIC: u64 = 0x0102_1994;
 
 /// The offset of one member, read alone because a copy of the whole table would fill the stack.
@@ -74,6 +76,25 @@ impl Task {
     #[inline(always)]
     pub fn mm(self) -> Option<u64> {
         kernel(self.0, offset!(task_mm))
+    }
+
+    #[inline(always)]
+    pub fn state(self) -> Option<u32> {
+        kernel(self.0, offset!(task_state))
+    }
+
+    /// Debuggers attach with `PTRACE_ATTACH` or `PTRACE_TRACEME`. strace and samplers, which leave
+    /// the code alone, use `PTRACE_SEIZE`.
+    #[inline(always)]
+    pub fn is_debugged(self) -> bool {
+        kernel::<u32>(self.0, offset!(task_ptrace))
+            .is_some_and(|flags| flags != 0 && flags & PT_SEIZED == 0)
+    }
+
+    /// Where its command line is, which is an address that every process has mapped.
+    #[inline(always)]
+    pub fn arguments(self) -> Option<u64> {
+        kernel(self.mm()?, offset!(mm_arguments))
     }
 
     #[inline(always)]

@@ -208,6 +208,18 @@ impl Calls {
             .retain(|(owner, _)| pid.is_some_and(|pid| pid != *owner));
     }
 
+    /// Ends each call that `pid` is in, whose result will not be seen.
+    pub fn abandon_all(&mut self, pid: u32, out: &mut Vec<Record>) {
+        let own = self
+            .threads
+            .extract_if((pid, 0)..=(pid, u32::MAX), |_, _| true);
+        for (_, mut stack) in own.collect::<Vec<_>>() {
+            while !stack.is_empty() {
+                self.abandon(&mut stack, out);
+            }
+        }
+    }
+
     /// Ends the innermost call, which the thread has left without our seeing its result.
     fn abandon(&mut self, stack: &mut Vec<Open>, out: &mut Vec<Record>) {
         let Some(event) = stack.last().map(|open| open.event) else {

@@ -25,8 +25,8 @@ use anyhow::Result;
 use aya::Ebpf;
 use aya_log::EbpfLogger;
 use folds::Folds;
-pub use follow::versions;
-use follow::{Closer, Follower, Running, Scanned};
+use follow::{Follower, Running, Scanned};
+pub use follow::{remover, versions};
 use kernel::Shared;
 pub use kernel::{
     SignalWatch,
@@ -34,6 +34,7 @@ pub use kernel::{
 };
 use launch::Job;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use remover::Remover;
 use stream::Stream;
 use surroundings::Surroundings;
 use tokio::{
@@ -90,6 +91,8 @@ enum Notice {
     Adopted(Time, u32),
     /// All the code that a process has now.
     Modules(Time, u32, Vec<Arc<Module>>),
+    /// A process has lost its probes, so the calls that it is in will not be seen to end.
+    Unprobed(Time, u32),
     /// The ring should be read now.
     Urgent(Time),
     JobGone,
@@ -104,6 +107,7 @@ impl Notice {
             | Self::Sysfs(sent, ..)
             | Self::Device(sent, ..)
             | Self::Adopted(sent, _)
+            | Self::Unprobed(sent, _)
             | Self::Urgent(sent)
             | Self::Modules(sent, ..) => *sent <= time,
             Self::JobGone => false,
@@ -201,13 +205,18 @@ pub struct Capture {
 pub struct Detaching {
     /// When recording stopped.
     pub since: Time,
-    closer: Closer,
+    remover: Option<Remover>,
+    /// Whether the job goes on, and so would feel the probes that are left.
+    job_goes_on: bool,
 }
 
 impl Detaching {
-    /// Returns when no probe is left. If that takes long, `progress` hears how many links are.
-    pub fn finish(mut self, progress: impl FnMut(usize)) {
-        self.closer.finish(progress);
+    /// Returns when a job that goes on has no probe left. If that takes long, `progress` hears how
+    /// many links it has.
+    pub fn finish(self, progress: impl FnMut(usize)) {
+        if let Some(remover) = self.remover {
+            remover.wait(self.job_goes_on, progress);
+        }
     }
 }
 
@@ -281,7 +290,8 @@ impl Capture {
         );
         Detaching {
             since,
-            closer: stopped.closer,
+            remover: stopped.remover,
+            job_goes_on: !expect_gone,
         }
     }
 }

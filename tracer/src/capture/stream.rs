@@ -203,6 +203,7 @@ impl State {
             Notice::Device(_, pid, device) => out.extend(self.ports.read(pid, &device, None)),
             Notice::Adopted(_, pid) => self.surroundings.adopt(pid, &mut self.ports, out),
             Notice::Modules(_, pid, modules) => self.stacks.set_modules(pid, modules),
+            Notice::Unprobed(_, pid) => self.calls.abandon_all(pid, out),
             Notice::Urgent(_) => {}
             Notice::JobGone => self.job_gone = true,
             Notice::Record(_, record) => {

@@ -84,11 +84,11 @@ const fn nccl(symbol: &'static str, args: &'static [Arg]) -> Signature {
 #[rustfmt::skip]
 pub static CALLS: &[Signature] = &[
     getter("ncclGetVersion", &[output("version", INT)]),
-    nccl("ncclGetUniqueId", &[output("uniqueId", UNIQUE_ID)]),
-    nccl("ncclCommInitRank", &[output("comm", PTR), NRANKS, on_stack("commId", UNIQUE_ID), RANK]),
-    nccl("ncclCommInitRankConfig", &[output("comm", PTR), NRANKS, on_stack("commId", UNIQUE_ID), RANK, CONFIG]),
-    nccl("ncclCommInitRankScalable", &[NEW_COMM, NRANKS, val("myrank", INT), val("nId", INT), input("commIds", UNIQUE_ID), CONFIG]),
-    nccl("ncclCommInitAll", &[output("comm", Type::Array { of: &PTR, count: "ndev", limit: 32 }), val("ndev", INT), input("devlist", Type::Array { of: &INT, count: "ndev", limit: 32 })]),
+    nccl("ncclGetUniqueId", &[output("uniqueId", UNIQUE_ID)]).first(),
+    nccl("ncclCommInitRank", &[output("comm", PTR), NRANKS, on_stack("commId", UNIQUE_ID), RANK]).first(),
+    nccl("ncclCommInitRankConfig", &[output("comm", PTR), NRANKS, on_stack("commId", UNIQUE_ID), RANK, CONFIG]).first(),
+    nccl("ncclCommInitRankScalable", &[NEW_COMM, NRANKS, val("myrank", INT), val("nId", INT), input("commIds", UNIQUE_ID), CONFIG]).first(),
+    nccl("ncclCommInitAll", &[output("comm", Type::Array { of: &PTR, count: "ndev", limit: 32 }), val("ndev", INT), input("devlist", Type::Array { of: &INT, count: "ndev", limit: 32 })]).first(),
     nccl("ncclCommSplit", &[COMM, val("color", INT), val("key", INT), NEW_COMM, CONFIG]),
     nccl("ncclCommShrink", &[COMM, input("excludeRanksList", Type::Array { of: &INT, count: "excludeRanksCount", limit: 60 }), val("excludeRanksCount", INT), NEW_COMM, CONFIG, val("shrinkFlags", U32)]),
     nccl("ncclCommGetUniqueId", &[COMM, output("uniqueId", UNIQUE_ID)]),
@@ -113,7 +113,7 @@ pub static CALLS: &[Signature] = &[
     nccl("ncclRedOpCreatePreMulSum", &[output("op", U32), ptr("scalar"), DATATYPE, val("residence", U32), COMM]),
     nccl("ncclRedOpDestroy", &[OP, COMM]),
 
-    nccl("ncclGroupStart", &[]),
+    nccl("ncclGroupStart", &[]).first(),
     nccl("ncclGroupEnd", &[]),
     nccl("ncclGroupSimulateEnd", &[ptr("simInfo")]),
 

@@ -270,6 +270,10 @@ pub struct Signature {
     /// Whether the call may block at a cancellation point or throw. The kernel's return probe
     /// replaces the return address, which breaks unwinding, so such a call never gets one.
     pub may_unwind: bool,
+    /// Whether another library overwrites the function's opening with a jump to a hook of its own.
+    pub is_hooked: bool,
+    /// Whether a process that has not used the library yet begins with this call.
+    pub is_first: bool,
     pub product_in: Option<&'static str>,
     /// Where the function is found if it has no symbol.
     pub operation: Option<Operation>,
@@ -291,6 +295,8 @@ pub const fn call(symbol: &'static str, returns: Returns, args: &'static [Arg]) 
         subject: &[],
         product: &[],
         may_unwind: false,
+        is_hooked: false,
+        is_first: false,
         product_in: None,
         operation: None,
         tier: Tier::Always,
@@ -317,6 +323,20 @@ impl Signature {
     pub const fn may_unwind(self) -> Self {
         Self {
             may_unwind: true,
+            ..self
+        }
+    }
+
+    pub const fn hooked(self) -> Self {
+        Self {
+            is_hooked: true,
+            ..self
+        }
+    }
+
+    pub const fn first(self) -> Self {
+        Self {
+            is_first: true,
             ..self
         }
     }

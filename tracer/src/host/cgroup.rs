@@ -1,7 +1,7 @@
 //! A control group, such as that of a Slurm job or a pod.
 
 use std::{
-    fs,
+    fs, io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
@@ -11,6 +11,18 @@ use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 
 pub const MOUNT: &str = "/sys/fs/cgroup";
 const PROCESSES: &str = "cgroup.procs";
+
+/// Moves `pid`, a child of ours, out of those of our cgroups that are Slurm's.
+pub fn move_out_of_slurm(pid: u32) -> io::Result<()> {
+    let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    for line in own.lines().filter(|line| line.contains("slurm")) {
+        let controllers = line.split(':').nth(1).unwrap_or_default();
+        let root = Cgroup::find(&Path::new("/").join(controllers.trim_start_matches("name=")));
+        let root = root.map_err(io::Error::other)?;
+        fs::write(root.folder.join(PROCESSES), pid.to_string())?;
+    }
+    Ok(())
+}
 
 #[derive(Clone, Debug)]
 pub struct Cgroup {

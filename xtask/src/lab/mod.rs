@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 
 use crate::vm::{self, Kernel};
-use crate::{apt, paths};
+use crate::{apt, paths, python};
 
 /// The lab's folder in the cache.
 pub fn folder() -> Result<PathBuf> {
@@ -59,6 +59,8 @@ pub fn fill() -> Result<Vec<String>> {
         problems.extend(note(&lab, download.files(), download.fetch(&lab))?);
     }
     problems.extend(note(&lab, &[slurm::FOLDER], slurm::fetch(&lab))?);
+    let ucx = python::install(&lab.join("ucx"), &["--no-deps", "libucx-cu12==1.22.0"]);
+    problems.extend(note(&lab, &["ucx"], ucx)?);
     for fixture in fixtures::ALL {
         problems.extend(note(&lab, &[fixture.file], fixture.build(&lab))?);
     }

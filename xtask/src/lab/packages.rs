@@ -27,12 +27,15 @@ pub const FIXTURES: &[Package] = &[
 
 /// Programs that the tests run.
 pub const TESTS: &[Package] = &[
+    Package("gdb", Program("gdb")),
     Package("ibverbs-utils", Program("ibv_rc_pingpong")),
     Package("jq", Program("jq")),
     Package("openssl", Program("openssl")),
     Package("perftest", Program("ib_write_bw")),
+    Package("procps", Program("pgrep")),
     Package("rdmacm-utils", Program("rping")),
     Package("runc", Program("runc")),
+    Package("strace", Program("strace")),
     Package("systemd", Program("systemd-analyze")),
     Package("sudo", Program("sudo")),
 ];

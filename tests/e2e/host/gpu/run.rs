@@ -72,7 +72,7 @@ impl Run {
     /// The calls of one rank, which is told by its variable and not by ibtrace's opinion.
     pub fn calls_of(&self, rank: u64) -> impl Iterator<Item = &Value> {
         let (processes, rank) = (self.trace.of_type("process"), rank.to_string());
-        let own = processes.filter(|process| process["env"]["RANK"] == rank);
+        let own = processes.filter(|process| process["env"]["RANK"].as_str() == Some(&rank));
         let pids: Vec<_> = own.map(|process| &process["pid"]).collect();
         let calls = self.trace.calls();
         calls.filter(move |call| pids.contains(&&call["pid"]))

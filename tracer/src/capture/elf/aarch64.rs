@@ -12,6 +12,7 @@ pub struct Aarch64;
 const SPECIAL: usize = 31;
 /// The register that linkers use in their stubs.
 const SCRATCH: usize = 16;
+const LINK: usize = 30;
 const OPENING_BYTES: u64 = 128;
 
 #[derive(Clone, Copy)]
@@ -173,6 +174,52 @@ impl Machine for Aarch64 {
             flow: it.flow(),
         };
         instructions(code, address, len).iter().map(step).collect()
+    }
+
+    fn hook_bytes(&self) -> u64 {
+        16
+    }
+
+    fn pushes(&self, code: &Code, address: u64, arguments: usize) -> Option<u64> {
+        let it = *instructions(code, address, 4).first()?;
+        let (to, base) = (it.register(0), it.register(5));
+        let is_free = |register| (arguments..LINK).contains(&register);
+        let is_harmless = match () {
+            // stp that moves sp, sub from sp
+            () if it.is(0xffc0_0000, 0xa980_0000) && base == SPECIAL => {
+                return (-8 * it.signed(15, 7)).try_into().ok();
+            }
+            () if it.is(0xffc0_03ff, 0xd100_03ff) => return Some(it.field(10, 12)),
+            // any other stp
+            () if it.is(0xffc0_0000, 0xa900_0000) => base == SPECIAL,
+            // ldr, through a register that the function has set
+            () if it.is(0xbfc0_0000, 0xb940_0000) => is_free(to) && is_free(base),
+            // adrp; movz and movk; mov; add of a constant
+            () if it.is_adrp()
+                || it.is(0x5f80_0000, 0x5280_0000)
+                || it.is(0x7fe0_ffe0, 0x2a00_03e0)
+                || it.is(0x7f80_0000, 0x1100_0000) =>
+            {
+                is_free(to)
+            }
+            // cmp, with a register or a constant
+            () => {
+                it.is(0x7f00_001f, 0x6b00_001f)
+                    || it.is(0x7f80_001f, 0x7100_001f)
+                    || it.is_hint()
+                    || matches!(it.flow(), Flow::Branch(_))
+            }
+        };
+        is_harmless.then_some(0)
+    }
+
+    fn leads_to(&self, bytes: &[u8], address: u64, target: u64) -> bool {
+        let word = bytes.first_chunk().filter(|_| address.is_multiple_of(4));
+        word.is_some_and(|word| {
+            // bl is b with its top bit set.
+            let word = u32::from_le_bytes(*word) & 0x7fff_ffff;
+            Instruction { address, word }.flow() == Flow::Jump(target)
+        })
     }
 
     fn is_stub(&self, code: &Code, address: u64) -> bool {

@@ -40,6 +40,7 @@ const MAX_UNWIND_INDEX: u64 = 64 << 20;
 /// Bounds the time that a file can take. A read counts as at least `READ_BYTES`.
 const MAX_BYTES: u64 = 64 << 20;
 const READ_BYTES: u64 = 256;
+const MAX_SEARCHED_BYTES: u64 = 4 << 20;
 
 impl<'a> Code<'a> {
     pub fn new(
@@ -137,6 +138,22 @@ impl<'a> Code<'a> {
                     .filter(|into| *into < segment.size)?,
             )
         })
+    }
+
+    /// The direct calls of `target`, and jumps to it; none in a file that is too large to search.
+    /// Nothing is decoded, since other bytes are one in billions to spell the very distance.
+    pub fn callers(&self, target: u64) -> Vec<u64> {
+        let is_small = |segment: &&Segment| segment.size <= MAX_SEARCHED_BYTES;
+        let segments = self.segments.iter().take(4).filter(is_small);
+        segments
+            .flat_map(|segment| {
+                let (start, bytes) = (segment.address, self.bytes(segment.address, segment.size));
+                (0..bytes.len()).filter_map(move |at| {
+                    let address = start.wrapping_add(at as u64);
+                    (self.machine.leads_to(&bytes[at..], address, target)).then_some(address)
+                })
+            })
+            .collect()
     }
 
     /// As many of the `len` bytes at `address` as are code.

@@ -22,9 +22,14 @@ const SYSTEM: &str = "/usr/lib/x86_64-linux-gnu";
 
 /// How far from the symbol the probe goes, and whether it is single-stepped there.
 fn site_in(body: &str) -> (u64, bool) {
+    let site = function_of("cuInit", body).sites[0];
+    (site.distance, site.is_stepped)
+}
+
+fn function_of(name: &str, body: &str) -> super::Function {
     let scratch = tempfile::tempdir().unwrap();
     let source = format!(
-        ".globl cuInit\n.type cuInit, @function\ncuInit:\n{body}\n.size cuInit, . - cuInit\n\
+        ".globl {name}\n.type {name}, @function\n{name}:\n{body}\n.size {name}, . - {name}\n\
          beyond: push %rbx\npop %rbx\nret\ncold: jmp 7b\n.data\nword: .long 0\n"
     );
     fs::write(scratch.path().join("f.s"), format!(".text\n7:\n{source}")).unwrap();
@@ -37,7 +42,33 @@ fn site_in(body: &str) -> (u64, bool) {
     let [function] = &scanned(scratch.path().join("f.so")).functions[..] else {
         panic!("{body}")
     };
-    (function.site.distance, function.site.is_stepped)
+    function.clone()
+}
+
+#[test]
+fn a_hooked_function_is_probed_where_each_path_leaves_the_hook() {
+    let sites = |body: &str| {
+        let function = function_of("cuMemAlloc_v2", body);
+        let sites = function.sites.iter().map(|it| (it.distance, it.pushed));
+        function
+            .has_room_for_hook()
+            .then(|| sites.collect::<Vec<_>>())
+    };
+    // The driver's own opening takes 10 and 2 bytes.
+    let check = "cmpl $0x321cba00, word(%rip)";
+    let driver = format!("{check}\nje 1f\npush %rbx\npop %rbx\nret\n1: mov $4, %eax\nret");
+    assert_eq!(sites(&driver), Some(vec![(12, 0), (15, 0)]));
+    let pushes = format!("push %rbx\npush %rbp\n{check}\npop %rbp\npop %rbx\nret");
+    assert_eq!(sites(&pushes), Some(vec![(12, 16)]));
+    for body in [
+        "xor %eax, %eax\nret".into(),
+        // An argument is gone, the function may crash, or it passes the site again.
+        format!("xor %esi, %esi\n{check}\nret"),
+        format!("mov (%rdi), %eax\n{check}\nret"),
+        format!("nop\nnop\n{check}\n1: dec %eax\njne 1b\nret"),
+    ] {
+        assert_eq!(sites(&body), None, "{body}");
+    }
 }
 
 #[test]
@@ -128,7 +159,7 @@ fn each_real_site_sees_its_call_once_and_unchanged() {
                 .returns
                 .iter()
                 .copied()
-                .chain([it.offset, it.site_offset()])
+                .chain(it.sites.iter().map(|site| it.offset_of(site)))
         });
         let range = [
             format!(
@@ -153,14 +184,22 @@ fn each_real_site_sees_its_call_once_and_unchanged() {
             .collect();
 
         for function in &functions {
-            let (start, site) = (function.offset, function.site_offset());
+            let first = function.sites[0];
+            let (start, site) = (function.offset, function.offset_of(&first));
             let name = format!("{} in {}", function.symbol, library.display());
-            assert_eq!(
-                is_emulated(code[&site]),
-                !function.site.is_stepped,
-                "{name}"
-            );
-            assert!(site == start || !function.site.is_stepped, "{name}");
+            if function.entry.signature.is_hooked {
+                let mut sites = function.sites.iter();
+                let is_clear = |it: &super::Site| {
+                    it.distance >= 12 && code.contains_key(&function.offset_of(it))
+                };
+                assert!(
+                    function.has_room_for_hook() && sites.all(is_clear),
+                    "{name}"
+                );
+                continue;
+            }
+            assert_eq!(is_emulated(code[&site]), !first.is_stepped, "{name}");
+            assert!(site == start || !first.is_stepped, "{name}");
             assert!(
                 !targets.iter().any(|to| (start + 1..=site).contains(to)),
                 "{name}"
@@ -184,7 +223,7 @@ fn each_real_site_sees_its_call_once_and_unchanged() {
             }
             // What a trainer calls most must be cheap.
             let is_driver = function.entry.family == crate::trace::Family::Cuda;
-            assert!(!(is_driver && function.site.is_stepped), "{name}");
+            assert!(!(is_driver && first.is_stepped), "{name}");
         }
     }
 }

@@ -105,10 +105,12 @@ fn check(input: &[u8]) -> bool {
             "a probe is on another instruction than it is meant for"
         );
     }
-    for function in functions.iter().filter(|it| !it.site.is_stepped) {
-        let site = input
-            .get(function.site_offset() as usize..)
-            .unwrap_or_default();
+    let emulated = functions.iter().flat_map(|function| {
+        let sites = function.sites.iter().filter(|site| !site.is_stepped);
+        sites.map(|site| function.offset_of(site))
+    });
+    for offset in emulated {
+        let site = input.get(offset as usize..).unwrap_or_default();
         let is_emulated = matches!(site, [0x50..=0x57 | 0x70..=0x7f, ..] | [0x41, 0x50..=0x57, ..] | [0x0f, 0x80..=0x8f, ..]);
         assert!(
             is_emulated,
@@ -190,7 +192,7 @@ mod tests {
                 (found.functions.len(), found.nccl_version),
                 (5, Some(22005))
             );
-            assert!(found.errno.is_some() && found.hook.is_some() && found.uses_sockets);
+            assert!(found.errno.is_some() && found.has(super::Gate::Loader) && found.uses_sockets);
         }
     }
 

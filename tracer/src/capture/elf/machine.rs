@@ -44,6 +44,13 @@ pub trait Machine {
     fn first_emulated(&self, _: &Code, _address: u64) -> Option<u64> {
         None
     }
+    /// The most bytes at a function's start that UCX overwrites with its jump.
+    fn hook_bytes(&self) -> u64;
+    /// How many bytes the instruction at `address` takes of the stack, if it cannot fault and leaves
+    /// the first `arguments` arguments and the return address as they were.
+    fn pushes(&self, code: &Code, address: u64, arguments: usize) -> Option<u64>;
+    /// Whether `bytes`, which are at `address`, begin with a direct call of `target` or a jump to it.
+    fn leads_to(&self, bytes: &[u8], address: u64, target: u64) -> bool;
     /// Whether `address` holds an entry of the procedure linkage table.
     fn is_stub(&self, code: &Code, address: u64) -> bool;
     /// Decodes `__errno_location`, which adds one value to the thread pointer.

@@ -2,6 +2,8 @@
 //! are read, so a library of gigabytes costs little more than a small one.
 
 mod aarch64;
+#[cfg(test)]
+mod aarch64_tests;
 mod code;
 mod entry;
 #[cfg(test)]
@@ -10,6 +12,7 @@ mod entry_tests;
 mod exits;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+mod gates;
 pub mod image;
 mod machine;
 pub mod namer;
@@ -20,12 +23,16 @@ mod tests;
 pub mod unwind_tables;
 mod x86_64;
 
-use std::{collections::BTreeMap, fs::File};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+};
 
 use anyhow::{Result, ensure};
 use code::Code;
 pub use entry::Site;
 pub use exits::Exits;
+pub use gates::Gate;
 pub use machine::Errno;
 use machine::Machine;
 use object::{
@@ -43,14 +50,10 @@ use crate::{
 type Header = FileHeader64<Endianness>;
 const LITTLE: Endianness = Endianness::Little;
 
-/// Where `struct r_debug` keeps `r_state`.
-const R_STATE: u64 = 24;
-const LOADER_HOOK: &str = "_dl_debug_state";
-const LOADER_STATE: &str = "_r_debug";
-/// What every way of opening a device goes through.
-const CONTEXT_MAKER: &str = "verbs_open_device";
 const ERRNO_FUNCTION: &str = "__errno_location";
 const NCCL_VERSION: &str = "ncclGetVersion";
+/// What UCX writes its hooks with.
+const HOOK_WRITER: &str = "ucm_bistro_patch";
 /// Each is many times what any real library has.
 const MAX_NAME_BYTES: usize = 128;
 const MAX_FUNCTIONS: usize = 4096;
@@ -62,34 +65,37 @@ pub struct Function {
     pub entry: &'static Entry,
     pub symbol: String,
     pub offset: u64,
-    pub site: Site,
+    /// Each call passes one of these first.
+    pub sites: Vec<Site>,
     pub exits: Exits,
 }
 
 impl Function {
-    /// Where its entry is probed.
-    pub fn site_offset(&self) -> u64 {
-        self.offset.saturating_add(self.site.distance)
+    pub fn offset_of(&self, site: &Site) -> u64 {
+        self.offset.saturating_add(site.distance)
+    }
+
+    /// Whether a hook may be written over it without touching a probe.
+    pub fn has_room_for_hook(&self) -> bool {
+        self.sites.iter().all(|site| site.is_past_hook)
     }
 
     fn new(code: &Code, entry: &'static Entry, name: String, symbol: Symbol, offset: u64) -> Self {
-        let exits = exits::find(code, symbol.address, symbol.size);
+        let Symbol { address, size } = symbol;
+        let exits = exits::find(code, address, size);
+        let signature = &entry.signature;
+        let past_hook = (signature.is_hooked)
+            .then(|| entry::past_hook(code, address, size, signature.args.len()))
+            .flatten();
         Self {
             entry,
             symbol: name,
             offset,
-            site: entry::choose(code, symbol.address, offset, symbol.size, &exits),
+            sites: past_hook
+                .unwrap_or_else(|| vec![entry::choose(code, address, offset, size, &exits)]),
             exits,
         }
     }
-}
-
-/// The function that a dynamic loader calls around each change to the set of libraries.
-#[derive(Clone, Copy, Debug)]
-pub struct Hook {
-    pub offset: u64,
-    /// The distance in memory to the loader's state; 0 if unknown.
-    pub to_state: u64,
 }
 
 #[derive(Debug, Default)]
@@ -97,13 +103,21 @@ pub struct Contents {
     pub functions: Vec<Function>,
     /// Functions that the linker folded into one, whose calls cannot be told apart.
     pub folded: Vec<String>,
-    pub hook: Option<Hook>,
-    /// The function that returns a new verbs context.
-    pub context_maker: Option<u64>,
+    /// The offset and the cookie of each place where a thread can be held.
+    pub gates: BTreeMap<Gate, Vec<(u64, u64)>>,
+    /// The gates of the C library that its calls lead to.
+    pub passes: BTreeSet<Gate>,
+    pub writes_hooks: bool,
     pub errno: Option<Errno>,
     /// Whether it uses any of the C library's traced calls.
     pub uses_sockets: bool,
     pub nccl_version: Option<u32>,
+}
+
+impl Contents {
+    pub fn has(&self, gate: Gate) -> bool {
+        self.gates.contains_key(&gate)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -146,8 +160,10 @@ fn contents(
     let sections = header.sections(LITTLE, parts)?;
     let mut symbols = BTreeMap::new();
     // Exports come last, so that they win over a local symbol of the same name.
-    collect(&sections, parts, elf::SHT_SYMTAB, &mut symbols)?;
-    let uses_sockets = collect(&sections, parts, elf::SHT_DYNSYM, &mut symbols)?;
+    let mut contents = Contents::default();
+    for table in [elf::SHT_SYMTAB, elf::SHT_DYNSYM] {
+        collect(&sections, parts, table, &mut symbols, &mut contents)?;
+    }
 
     let mut contents = Contents {
         errno: symbols
@@ -156,24 +172,9 @@ fn contents(
         nccl_version: symbols
             .get(NCCL_VERSION)
             .and_then(|symbol| machine.stored_constant(&code, symbol.address)),
-        hook: symbols.get(LOADER_HOOK).and_then(|hook| {
-            let state = symbols.get(LOADER_STATE);
-            let to_state = state.map_or(0, |state| {
-                state
-                    .address
-                    .wrapping_add(R_STATE)
-                    .wrapping_sub(hook.address)
-            });
-            Some(Hook {
-                offset: code.offset(hook.address)?,
-                to_state,
-            })
-        }),
-        context_maker: symbols
-            .get(CONTEXT_MAKER)
-            .and_then(|symbol| code.offset(symbol.address)),
-        uses_sockets,
-        ..Contents::default()
+        gates: gates::find(&code, &symbols),
+        writes_hooks: symbols.contains_key(HOOK_WRITER),
+        ..contents
     };
 
     let mut by_offset = BTreeMap::<_, Vec<_>>::new();
@@ -225,16 +226,17 @@ pub fn function_at(file: &File, offset: u64, entry: &'static Entry) -> Option<Fu
     ))
 }
 
-/// Adds the wanted symbols of one table. Returns whether it imports a traced call of the C library.
+/// Adds the wanted symbols of one table, and notes in `contents` what it imports.
 fn collect<'data, R: ReadRef<'data>>(
     sections: &SectionTable<'data, Header, R>,
     data: R,
     kind: elf::SectionType,
     into: &mut BTreeMap<String, Symbol>,
-) -> Result<bool> {
+    contents: &mut Contents,
+) -> Result<()> {
     let table = sections.symbols(LITTLE, data, kind)?;
     if table.is_empty() {
-        return Ok(false);
+        return Ok(());
     }
     // One read for all the names; the table's own accessor would make one for each.
     let names = sections
@@ -246,7 +248,6 @@ fn collect<'data, R: ReadRef<'data>>(
         None
     };
 
-    let mut imports_sockets = false;
     for (index, symbol) in table.enumerate() {
         // Another symbol of the same name is the default version, which programs bind to.
         let superseded = versions
@@ -255,19 +256,15 @@ fn collect<'data, R: ReadRef<'data>>(
         let start = names
             .get(symbol.st_name(LITTLE) as usize..)
             .unwrap_or_default();
-        let wanted = match symbol.st_type() {
-            elf::STT_FUNC => {
-                catalog::may_hold(start)
-                    || [LOADER_HOOK, ERRNO_FUNCTION, CONTEXT_MAKER]
-                        .iter()
-                        .any(|name| start.starts_with(name.as_bytes()))
-            }
-            elf::STT_OBJECT => start.starts_with(LOADER_STATE.as_bytes()),
-            _ => false,
-        };
-        imports_sockets |= symbol.is_undefined(LITTLE) && catalog::is_socket_call(start);
-        if wanted && !superseded && !symbol.is_undefined(LITTLE) {
-            let Some(name) = known_name(start) else {
+        if symbol.is_undefined(LITTLE) {
+            contents.uses_sockets |= kind == elf::SHT_DYNSYM && catalog::is_socket_call(start);
+            contents.passes.extend(gates::behind(start));
+        } else if !superseded
+            && matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_OBJECT)
+            // Most names of a large library are mangled, and none that is wanted is.
+            && !start.starts_with(b"_Z")
+        {
+            let Some(name) = known_name(start, symbol.st_type() == elf::STT_FUNC) else {
                 continue;
             };
             into.insert(
@@ -283,19 +280,20 @@ fn collect<'data, R: ReadRef<'data>>(
             );
         }
     }
-    Ok(imports_sockets)
+    Ok(())
 }
 
 /// The terminated name at `start`, if it is one that is looked for.
-fn known_name(start: &[u8]) -> Option<&str> {
+fn known_name(start: &[u8], is_function: bool) -> Option<&str> {
     let end = start.iter().take(MAX_NAME_BYTES).position(|it| *it == 0)?;
-    let others = [
-        LOADER_HOOK,
-        LOADER_STATE,
-        ERRNO_FUNCTION,
-        CONTEXT_MAKER,
-        NCCL_VERSION,
-    ];
-    let is_known = |name: &&str| others.contains(name) || catalog::find(name).is_some();
+    let is_known = |name: &&str| match *name {
+        gates::LOADER_STATE => !is_function,
+        ERRNO_FUNCTION | HOOK_WRITER => is_function,
+        name => {
+            is_function
+                && (gates::is_wanted(name)
+                    || (catalog::may_hold(start) && catalog::find(name).is_some()))
+        }
+    };
     str::from_utf8(&start[..end]).ok().filter(is_known)
 }

@@ -176,7 +176,11 @@ fn the_c_library_and_loader_of_this_process_are_understood() {
         .collect();
     assert_eq!(
         all.iter()
-            .filter(|(contents, _)| contents.hook.is_some_and(|hook| hook.to_state != 0))
+            .filter(|(contents, _)| {
+                let sites = contents.gates.get(&super::Gate::Loader);
+                // There are several calls of the hook, each with its distance to the state.
+                sites.is_some_and(|sites| sites.len() > 1 && sites.iter().all(|it| it.1 != 0))
+            })
             .count(),
         1
     );

@@ -90,6 +90,31 @@ impl Machine for X86_64 {
         is_emulated(code, first).then(|| first.ip().wrapping_sub(address))
     }
 
+    fn hook_bytes(&self) -> u64 {
+        12
+    }
+
+    fn pushes(&self, code: &Code, address: u64, _: usize) -> Option<u64> {
+        let it = *instructions(code, address, 15).first()?;
+        match it.code() {
+            Opcode::Push_r64 => Some(8),
+            Opcode::Sub_rm64_imm8 | Opcode::Sub_rm64_imm32
+                if it.op0_register() == Register::RSP =>
+            {
+                Some(it.immediate(1))
+            }
+            Opcode::Mov_rm64_r64 if it.memory_base() == Register::RSP => Some(0),
+            _ => (is_transparent(&it) || it.is_jcc_short_or_near()).then_some(0),
+        }
+    }
+
+    fn leads_to(&self, bytes: &[u8], address: u64, target: u64) -> bool {
+        let [0xe8 | 0xe9, a, b, c, d, ..] = *bytes else {
+            return false;
+        };
+        address.wrapping_add_signed(i64::from(i32::from_le_bytes([a, b, c, d])) + 5) == target
+    }
+
     fn steps(&self, code: &Code, address: u64, len: u64) -> Vec<Step> {
         instructions(code, address, len).iter().map(step).collect()
     }

@@ -6,150 +6,117 @@
 
 use std::{
     collections::VecDeque,
-    os::fd::IntoRawFd,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
-use nix::{
-    sched::{CloneFlags, clone},
-    sys::{
-        signal::SigSet,
-        wait::{WaitPidFlag, waitpid},
-    },
-    unistd::setsid,
-};
-
+use super::classic_lock::ClassicLock;
 use crate::capture::kernel::{prober::Link, sys::Attach};
 
-const MAX_THREADS: usize = 64;
-const PROGRESS_EVERY: Duration = Duration::from_secs(2);
+pub const MAX_THREADS: usize = 64;
+pub const STACK_BYTES: usize = 64 << 10;
+/// Classic links are closed after this much calm, or beyond this number: each holds a descriptor.
+pub const CALM: Duration = Duration::from_secs(5);
+const MAX_SLOW_BACKLOG: usize = 16_384;
 
 #[derive(Default)]
-pub struct Closer {
-    quick: Vec<Link>,
-    slow: VecDeque<Link>,
-    threads: Vec<JoinHandle<()>>,
-    /// The links that the threads have yet to close.
-    in_threads: Arc<AtomicUsize>,
-    /// Whether following has stopped, so that a child of ibtrace would not be probed in turn.
-    is_final: bool,
+struct Quick {
+    links: VecDeque<Link>,
+    threads: usize,
 }
 
-/// Runs `work` in a process that shares our memory and descriptors, and that a signal for ibtrace or
-/// its group does not reach. A task with SIGKILL pending cannot touch another's pages, so a kernel such
-/// as 6.18 would leave the breakpoints in the job ("failed to unregister, leaking uprobe").
-///
-/// `work` must take no lock, since ibtrace may be killed while it holds any.
-fn out_of_reach(work: &dyn Fn()) {
-    let mut stack = vec![0; 64 << 10];
-    let child = Box::new(|| {
-        let _ = setsid();
-        work();
-        0
-    });
-    let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_FILES | CloneFlags::CLONE_VFORK;
-    let _ = SigSet::all().thread_block();
-    // SAFETY: this thread sleeps until the child has ended, so its stack and thread-local data are the
-    // child's alone, and the child runs no signal handler.
-    if let Ok(pid) = unsafe { clone(child, &mut stack, flags, None) } {
-        let _ = waitpid(pid, Some(WaitPidFlag::__WCLONE));
-    }
+pub struct Closer {
+    quick: Arc<Mutex<Quick>>,
+    slow: VecDeque<Link>,
+    /// The thread that closes one of them.
+    slow_close: Option<JoinHandle<()>>,
+    lock: ClassicLock,
+    /// Whether the job waits for classic links by the hundred, so that no close must come between.
+    claims_lock: bool,
+    last_work: Instant,
+}
+
+fn locked(quick: &Mutex<Quick>) -> MutexGuard<'_, Quick> {
+    quick.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Closer {
+    pub fn new(claims_lock: bool) -> Self {
+        let mut closer = Self {
+            quick: Arc::default(),
+            slow: VecDeque::new(),
+            slow_close: None,
+            lock: ClassicLock::open(),
+            claims_lock,
+            last_work: Instant::now(),
+        };
+        closer.postpone_slow();
+        closer
+    }
+
     pub fn add(&mut self, links: impl IntoIterator<Item = Link>) {
         for link in links {
             match link.attach {
-                Attach::Multi => self.quick.push(link),
+                Attach::Multi => locked(&self.quick).links.push_back(link),
                 Attach::Classic => self.slow.push_back(link),
             }
         }
     }
 
-    /// For links that still cost a job time. Classic ones are closed here and now.
+    /// For links that are still in a job's way. They go first, and begin to close now.
     pub fn add_urgent(&mut self, links: Vec<Link>) {
-        self.quick.extend(
-            links
-                .into_iter()
-                .filter(|link| link.attach == Attach::Multi),
-        );
-    }
-
-    pub fn has_quick_work(&self) -> bool {
-        !self.quick.is_empty()
-    }
-
-    /// All the links that are given up and still open.
-    pub fn backlog(&self) -> usize {
-        self.quick.len() + self.slow.len() + self.in_threads.load(Relaxed)
-    }
-
-    pub fn slow_backlog(&self) -> usize {
-        self.slow.len()
-    }
-
-    pub fn close_one_slow(&mut self) {
-        self.slow.pop_front();
-    }
-
-    /// Shares the multi links among as many threads as are free.
-    pub fn start(&mut self) {
-        self.threads.retain(|thread| !thread.is_finished());
-        let free = MAX_THREADS.saturating_sub(self.threads.len());
-        for left in (1..=free.min(self.quick.len())).rev() {
-            let share = self
-                .quick
-                .split_off(self.quick.len() - self.quick.len() / left);
-            let open = self.in_threads.clone();
-            open.fetch_add(share.len(), Relaxed);
-            let is_final = self.is_final;
-            let close = move || {
-                let raw = |link: Link| link.descriptor.into_raw_fd();
-                let descriptors: Vec<_> = share.into_iter().map(raw).collect();
-                let next = AtomicUsize::new(0);
-                let close_rest = || {
-                    while let Some(descriptor) = descriptors.get(next.fetch_add(1, Relaxed)) {
-                        // SAFETY: the link has given it up, and each place is taken once.
-                        unsafe { libc::close(*descriptor) };
-                        open.fetch_sub(1, Relaxed);
-                    }
-                };
-                if is_final {
-                    out_of_reach(&close_rest);
-                }
-                close_rest();
-            };
-            // If no thread can be had, the closure is dropped here, which closes its share too.
-            self.threads
-                .extend(thread::Builder::new().stack_size(64 << 10).spawn(close));
+        for link in links {
+            locked(&self.quick).links.push_front(link);
         }
-    }
-
-    /// Begins to close everything.
-    pub fn start_all(&mut self) {
-        self.is_final = true;
-        self.quick.extend(self.slow.drain(..));
         self.start();
     }
 
-    /// Waits until all is closed. If that takes long, `progress` hears how many links are left.
-    pub fn finish(&mut self, mut progress: impl FnMut(usize)) {
-        let mut told = Instant::now();
-        loop {
-            self.start_all();
-            if self.threads.is_empty() {
+    /// Says that links are being made, and more may follow.
+    pub fn postpone_slow(&mut self) {
+        self.last_work = Instant::now();
+        if self.claims_lock {
+            self.lock.claim();
+        }
+    }
+
+    /// Begins to close a classic link, if one is due. Returns whether more may be due soon.
+    pub fn close_one_slow(&mut self) -> bool {
+        let is_calm = self.last_work.elapsed() >= CALM && !self.lock.is_claimed_by_another();
+        let is_due = is_calm || self.slow.len() > MAX_SLOW_BACKLOG;
+        let is_free = self.slow_close.as_ref().is_none_or(JoinHandle::is_finished);
+        if let Some(link) = self.slow.pop_front_if(|_| is_due && is_free) {
+            let builder = thread::Builder::new().stack_size(STACK_BYTES);
+            self.slow_close = builder.spawn(|| drop(link)).ok();
+        }
+        is_due && !self.slow.is_empty()
+    }
+
+    /// Has as many threads close the quick links as can be of use.
+    pub fn start(&mut self) {
+        let mut state = locked(&self.quick);
+        while state.threads < MAX_THREADS.min(state.links.len()) {
+            let quick = self.quick.clone();
+            let next = move || {
+                let mut state = locked(&quick);
+                let link = state.links.pop_front();
+                state.threads -= usize::from(link.is_none());
+                link
+            };
+            let builder = thread::Builder::new().stack_size(STACK_BYTES);
+            if builder
+                .spawn(|| std::iter::from_fn(next).for_each(drop))
+                .is_err()
+            {
                 return;
             }
-            thread::sleep(Duration::from_millis(2));
-            if told.elapsed() > PROGRESS_EVERY {
-                told = Instant::now();
-                progress(self.backlog());
-            }
+            state.threads += 1;
         }
+    }
+
+    /// The links that no thread has begun to close.
+    pub fn into_rest(self) -> Vec<Link> {
+        let quick = std::mem::take(&mut locked(&self.quick).links);
+        quick.into_iter().chain(self.slow).collect()
     }
 }

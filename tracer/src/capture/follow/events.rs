@@ -1,35 +1,45 @@
 //! What the follower does about each step in the life of a process.
 
-use std::time::Duration;
-
 use ibtrace_ebpf::{
     event::{Head, Life, kind},
     state::Ticket,
 };
 
-use super::{Follower, Gone, MAX_ANCESTORS, contexts, member::Member};
+use super::{
+    Follower, MAX_ANCESTORS, contexts,
+    debuggers::is_ptraced,
+    group::Group,
+    member::{Image, Member},
+    races::Race,
+};
 use crate::{
-    capture::{Notice, Target, kernel::Wire, surroundings::Glimpse},
+    capture::{Notice, kernel::Wire, surroundings::Glimpse},
     host::{clock, memory::Memory, process, view::View},
     trace::{Exit, GapKind, Process, Record, Status, Time},
 };
 
-/// Too short for a new program to load a library, call it and unload it again.
-const BLINK: Duration = Duration::from_millis(10);
-/// Each link that waits to be closed holds a descriptor.
-const MAX_BACKLOG: usize = 16_384;
 /// They fork for nearly every command, and can open sockets, but are no part of a rendezvous.
 const SHELLS: [&str; 3] = ["bash", "zsh", "ksh"];
 
 impl Follower {
     pub(super) fn handle(&mut self, event: &Life) {
         let (pid, time) = (event.head.pid, clock::at(event.head.time));
+        self.with_member(pid, |follower, member| match event.head.kind {
+            kind::START_GATE => member.doubt = None,
+            // These say nothing about whether it has waited.
+            kind::DEBUGGED | kind::PAUSE => {}
+            _ => follower.settle_doubt(member, true),
+        });
         match event.head.kind {
-            kind::FORK | kind::VFORK => {
-                self.forked(pid, event.value as u32, event.head.kind == kind::VFORK)
-            }
+            kind::FORK | kind::VFORK => self.forked(
+                pid,
+                event.value as u32,
+                event.head.kind == kind::VFORK,
+                time,
+            ),
             kind::EXIT => self.exited(pid, time, Status::from_wait(event.value as u32)),
             kind::PAUSE => self.paused(event.head),
+            kind::DEBUGGED => self.debugged(pid, event.value != 0),
             kind::URGENT => self.surveyor.reporter.tell(Notice::Urgent(time)),
             kind::HOT | kind::SPENT => {
                 self.remove_probe(pid, event.value as u32, event.head.kind == kind::SPENT)
@@ -72,8 +82,9 @@ impl Follower {
     fn changed(&mut self, member: &mut Member, event: &Life, time: Time) {
         match event.head.kind {
             kind::EXEC => {
-                if event.value != 0 || member.scope.tid != member.pid() {
-                    // The links were tied to a thread that the exec has ended or renamed.
+                // The links were tied to a thread that the exec has ended or renamed.
+                let is_untied = event.value != 0 || member.scope.tid != member.pid();
+                if is_untied || self.linker.has_unsafe_gates(member) {
                     self.drop_links(member);
                     member.scope.tid = member.pid();
                 }
@@ -107,8 +118,22 @@ impl Follower {
                     self.surveyor.describe(member);
                     let _ = self.linker.probe_all(member);
                 }
-                let _ = self.waiting.remove(&Wire(Ticket::of(&event.head)));
             }
+            kind::FIRST_CALL_GATE => {
+                let opens_sockets = |group: &Group| group.kind.sockets;
+                let Image {
+                    placed, inherited, ..
+                } = &mut member.image;
+                let groups = || placed.iter().map(|placed| &placed.group);
+                // A child that only looks up a name may still never call the other libraries.
+                let only_sockets =
+                    groups().any(|it| it.holds(event.value as u32) && opens_sockets(it));
+                for group in groups().filter(|it| !only_sockets || opens_sockets(it)) {
+                    inherited.remove(&group.id);
+                }
+                let _ = self.probe(member);
+            }
+            kind::PARENT_GATE => self.hold_parent(member, event),
             kind::GATE_EXPIRED => {
                 let outcome = self.cover(member);
                 self.note_race(member, time, outcome);
@@ -125,6 +150,12 @@ impl Follower {
             }
             _ => {}
         }
+        if matches!(
+            event.head.kind,
+            kind::GATE | kind::START_GATE | kind::FIRST_CALL_GATE
+        ) {
+            let _ = self.waiting.remove(&Wire(Ticket::of(&event.head)));
+        }
     }
 
     /// The old links are closed after the new ones have been made, since closing is never quick.
@@ -134,7 +165,7 @@ impl Follower {
     }
 
     /// The child inherits its parent's breakpoints, but they report nothing until it has links.
-    fn forked(&mut self, pid: u32, parent_pid: u32, borrows_memory: bool) {
+    fn forked(&mut self, pid: u32, parent_pid: u32, borrows_memory: bool, time: Time) {
         self.forget(pid);
         let parent = self.members.get(&parent_pid);
         let ancestors = [parent_pid].into_iter().chain(
@@ -144,6 +175,7 @@ impl Follower {
         );
         let mut child = Member::new(pid, ancestors.take(MAX_ANCESTORS).collect());
         let inherits = parent.is_some();
+        let is_debugged = parent.is_some_and(|parent| parent.debuggee == Some(parent_pid));
         child.image = parent
             .map(|parent| parent.image.clone())
             .unwrap_or_default();
@@ -158,28 +190,28 @@ impl Follower {
             !(borrows_memory || (child.skips_sockets && placed.group.kind.sockets))
         });
 
-        if !child.image.placed.is_empty() && self.linker.closer.backlog() > MAX_BACKLOG {
-            child.image.placed.clear();
-            let detail = "the job forks faster than this kernel removes probes, so the libraries that this child inherited are not traced";
-            self.surveyor
-                .reporter
-                .gap(GapKind::ProbeRefused, Some(pid), detail);
+        child.image.inherited = child.image.placed.iter().map(|it| it.group.id).collect();
+        if is_debugged && is_ptraced(pid) {
+            self.leave_to_debugger(&mut child, pid);
         }
 
         self.gate_system_loader(&mut child);
         // A parent that is yet to be adopted has no image to hand down.
-        let gated = if inherits {
-            self.linker.gate_all(&mut child).map(drop)
-        } else {
-            self.cover(&mut child)
+        let gated = match (inherits, borrows_memory) {
+            (false, _) => self.cover(&mut child),
+            (true, false) => self.linker.gate_all(&mut child).map(drop),
+            (true, true) => self.linker.gate_loaders(&mut child).map(drop),
         };
         self.surveyor.describe(&mut child);
-        let linked = gated.and_then(|()| self.linker.probe_all(&mut child));
+        let linked = gated.and_then(|()| self.probe(&mut child));
         if !child.image.placed.is_empty() && (linked.is_err() || !process::has_never_run(pid)) {
-            let detail = "it ran for a moment after its fork before it had probes; calls in that moment are unknown";
+            child.doubt = Some(Race::after_fork(time));
+        }
+        if child.image.has_libraries() && !self.linker.prober.has_multi_links() {
+            let detail = "it is a forked child, which on this kernel is traced only from the call with which it starts to use a library, such as cuInit";
             self.surveyor
                 .reporter
-                .gap(GapKind::LateProbe, Some(pid), detail);
+                .gap(GapKind::Bypassed, Some(pid), detail);
         }
         self.members.insert(pid, child);
     }
@@ -203,25 +235,6 @@ impl Follower {
         if let Some(mut member) = self.members.remove(&pid) {
             self.linker.closer.add(member.take_links());
             self.pauses.forget(pid);
-        }
-    }
-
-    /// Records what may have been missed of a process that could run unchecked from `time` until now.
-    fn note_race(&mut self, member: &mut Member, time: Time, outcome: Result<(), Gone>) {
-        let late = member.probed_after(time);
-        let detail: String = match outcome {
-            Err(Gone) => "it ended before it could be probed; any calls that it made are unknown".into(),
-            Ok(()) if !late.is_empty() => format!("it may have called {} before the probes were in place", late.join(" and ")),
-            Ok(()) if clock::now().since(time) > BLINK => "it ran for a while before it was probed; a library that it loaded and unloaded would be missed".into(),
-            Ok(()) => return,
-        };
-        if matches!(self.target, Some(Target::All)) && !member.is_known {
-            self.unseen_bystanders += 1;
-        } else if detail != member.last_race {
-            self.surveyor
-                .reporter
-                .gap(GapKind::LateProbe, Some(member.pid()), &detail);
-            member.last_race = detail;
         }
     }
 }

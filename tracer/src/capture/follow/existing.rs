@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{contexts, member::Member, survey::Surveyor};
 use crate::{
-    capture::Notice,
+    capture::{Notice, elf::Gate},
     catalog::decode,
     host::{clock, memory::Memory, netlink, process, rdma::Sysfs},
     trace::{ExistingQueuePair, GapKind, Record},
@@ -51,7 +51,7 @@ pub(super) fn rebuild(surveyor: &mut Surveyor, member: &mut Member) {
     if member
         .image
         .modules()
-        .all(|module| module.file.contents.context_maker.is_none())
+        .all(|module| !module.file.contents.has(Gate::Context))
     {
         return;
     }

@@ -138,7 +138,7 @@ impl Files {
             .filter(|function| self.selection.admits(function.entry))
         {
             by_kind
-                .entry(Kind::of(function.entry))
+                .entry(Kind::of(function))
                 .or_default()
                 .push(function.clone());
         }
@@ -165,10 +165,8 @@ impl Files {
     ) -> Option<Arc<Group>> {
         let key = (module.file.id, offset, entry.index);
         if !self.pointed_to.contains_key(&key) {
-            let group = self.group(
-                Kind::of(entry),
-                vec![elf::function_at(&module.handle, offset, entry)?],
-            );
+            let function = elf::function_at(&module.handle, offset, entry)?;
+            let group = self.group(Kind::of(&function), vec![function]);
             self.pointed_to.insert(key, group);
         }
         self.pointed_to.get(&key).cloned()

@@ -3,17 +3,19 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use ibtrace_ebpf::state::{ErrnoPlace, Followed};
 
-use super::{files::FileId, group::Group};
+use super::{files::FileId, group::Group, races::Race};
 use crate::{
     capture::{
         Module,
+        elf::Gate,
         kernel::prober::{Link, Scope},
     },
-    host::memory::Mapping,
+    host::{clock, memory::Mapping},
     trace::{Process, Time},
 };
 
@@ -22,6 +24,28 @@ pub struct Linked {
     pub links: Vec<Link>,
     /// When all of them were in place.
     pub since: Time,
+    pub extent: Extent,
+}
+
+impl Linked {
+    pub fn none() -> Self {
+        Self {
+            links: Vec::new(),
+            since: clock::now(),
+            extent: Extent::Whole,
+        }
+    }
+}
+
+/// What a group's links cover. A link is slow to make and to close, and most children that inherit
+/// a library never call it, so they start with few.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Extent {
+    Whole,
+    /// All of it, but through multi links that it shares with the other groups of its file.
+    Bundled,
+    /// Only the calls with which a process starts to use its library.
+    FirstCalls,
 }
 
 /// A group that a process needs, and the mapping that holds it.
@@ -40,8 +64,12 @@ pub struct Image {
     /// The mappings that have been looked at; `None` for one that is of no use.
     pub examined: BTreeMap<MappingKey, Option<Arc<Module>>>,
     pub placed: Vec<Placed>,
-    /// The groups that have nothing more to tell.
+    /// The groups that have nothing more to tell, or have made way for hooks.
     pub spent: HashSet<u32>,
+    /// The groups that came with a fork, and have not needed whole links of their own yet.
+    pub inherited: HashSet<u32>,
+    /// The functions, by number, that another party has rewritten.
+    pub patched: HashSet<u32>,
     /// The files that have a `library` record, and the providers among them.
     pub recorded: HashSet<FileId>,
     pub providers: Vec<Arc<Module>>,
@@ -57,6 +85,16 @@ impl Image {
 
     pub fn modules(&self) -> impl Iterator<Item = &Arc<Module>> {
         self.examined.values().flatten()
+    }
+
+    /// A static program holds the C library, and just the parts of it that it uses.
+    pub fn is_static(&self) -> bool {
+        self.modules().count() == 1
+    }
+
+    pub fn group_of(&self, function: u32) -> Option<Arc<Group>> {
+        let mut groups = self.placed.iter().map(|placed| &placed.group);
+        groups.find(|group| group.holds(function)).cloned()
     }
 
     /// Whether it has probes on anything but the C library.
@@ -80,8 +118,7 @@ pub struct Member {
     /// Within the job, the nearest first.
     pub ancestors: Vec<u32>,
     pub image: Image,
-    /// By file, and by whether it is the gate for new contexts rather than a loader's.
-    pub gates: HashMap<(FileId, bool), Linked>,
+    pub gates: HashMap<(FileId, Gate), Linked>,
     /// By group. One that the kernel refused has no links.
     pub probes: HashMap<u32, Linked>,
     /// Counts the times that all its links have been replaced.
@@ -90,6 +127,12 @@ pub struct Member {
     pub shed: HashSet<u32>,
     /// The last gap about a race that it lost, which is not worth repeating.
     pub last_race: String,
+    /// A race that it has lost, unless it turns out to have waited at its start.
+    pub doubt: Option<Race>,
+    /// While it takes part in a debugging session: the process that is being debugged.
+    pub debuggee: Option<u32>,
+    /// When its probes are next checked for patches, and the interval before that.
+    pub next_check: Option<(Instant, Duration)>,
     /// Set for a copy of a shell, whose sockets are not worth the links.
     pub skips_sockets: bool,
     /// Whether its image is from an exec, and so not inherited.
@@ -109,6 +152,9 @@ impl Member {
             generation: 0,
             shed: HashSet::new(),
             last_race: String::new(),
+            doubt: None,
+            debuggee: None,
+            next_check: None,
             skips_sockets: false,
             has_executed: false,
             is_known: false,
@@ -126,10 +172,17 @@ impl Member {
             .placed
             .iter()
             .any(|placed| placed.group.kind.sockets);
+        let holds = |gate| {
+            let mut files = self.image.modules().map(|module| &module.file);
+            files.all(|it| !it.contents.has(gate) || self.gates.contains_key(&(it.id, gate)))
+        };
         Followed {
+            holds_forks: holds(Gate::Fork).into(),
+            holds_spawns: holds(Gate::Exec).into(),
             errno: self.image.errno,
             anchor: self.scope.tid,
             sockets: sockets.into(),
+            lacks_probes: (!self.image.inherited.is_empty()).into(),
         }
     }
 
@@ -138,12 +191,12 @@ impl Member {
         let mut loaders = self
             .image
             .modules()
-            .filter(|module| module.file.contents.hook.is_some())
+            .filter(|module| module.file.contents.has(Gate::Loader))
             .peekable();
         loaders.peek().is_some()
             && loaders.all(|loader| {
                 self.gates
-                    .get(&(loader.file.id, false))
+                    .get(&(loader.file.id, Gate::Loader))
                     .is_some_and(|gate| gate.since < time)
             })
     }

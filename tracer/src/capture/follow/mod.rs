@@ -1,18 +1,25 @@
 //! Keeps every process of the job probed, through forks, execs and late-loaded libraries.
 //!
 //! All links are scoped to one pid, so no other process is touched. The price is that each child
-//! needs links of its own, and a real-time thread races to make them. Where time stamps cannot show
-//! that it won, a gap is recorded.
+//! needs links of its own, and waits at a gate until it has them. Where it did not wait, and time
+//! stamps cannot show that the links came first, a gap is recorded.
 
+mod classic_lock;
 mod closer;
 mod contexts;
+mod debuggers;
 mod events;
 pub mod existing;
 mod files;
+mod gates;
 mod group;
 pub mod inventory;
 mod linker;
 mod member;
+mod parents;
+mod patches;
+mod races;
+pub mod remover;
 mod reporter;
 mod shedding;
 mod survey;
@@ -23,7 +30,7 @@ use std::{
     collections::{HashMap, VecDeque},
     fs::File,
     io::{self, PipeReader, PipeWriter},
-    os::fd::AsFd,
+    os::fd::{AsFd, OwnedFd},
     path::Path,
     sync::{Arc, mpsc::SyncSender},
     thread::{self, JoinHandle},
@@ -32,7 +39,6 @@ use std::{
 
 use anyhow::Result;
 use aya::maps::{self, MapData, RingBuf};
-pub use closer::Closer;
 use files::Files;
 pub use files::Scanned;
 use ibtrace_ebpf::{
@@ -42,6 +48,7 @@ use ibtrace_ebpf::{
 use linker::Linker;
 use member::Member;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use remover::Remover;
 use reporter::Reporter;
 use shedding::Pauses;
 use survey::Surveyor;
@@ -49,10 +56,11 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::{
     Notice, Options, Target,
-    kernel::{LinkSide, Wire, trials::Costs},
+    elf::Gate,
+    kernel::{LinkSide, Wire, sys, trials::Costs},
     surroundings::Glimpse,
 };
-use crate::{host::clock, trace::GapKind};
+use crate::trace::GapKind;
 
 /// The loader that the ABI names. Gating it ahead of an exec covers nearly every program.
 const SYSTEM_LOADER: &str = if cfg!(target_arch = "aarch64") {
@@ -64,9 +72,10 @@ pub const MAX_ANCESTORS: usize = 32;
 const BPF_EXIST: u64 = 2;
 
 const CGROUP_POLL: Duration = Duration::from_millis(200);
-/// Classic links of processes that are gone are closed after this much calm, or beyond this number.
-const CALM: Duration = Duration::from_secs(5);
-const MAX_SLOW_BACKLOG: usize = 2048;
+const CLOSE_POLL: Duration = Duration::from_millis(20);
+const MAX_SERVING: Duration = Duration::from_secs(2);
+/// How often it looks for what no event announces.
+const PATROL: Duration = Duration::from_secs(1);
 /// A follower that takes longer to stop is stuck, on a file system that does not answer.
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -83,6 +92,7 @@ pub struct Follower {
     has_had_members: bool,
     pauses: Pauses,
     system_loader: Option<(Arc<Scanned>, Arc<File>)>,
+    locate: OwnedFd,
     lives: RingBuf<MapData>,
     processes: maps::HashMap<MapData, u32, Wire<Followed>>,
     waiting: maps::HashMap<MapData, Wire<Ticket>, u8>,
@@ -102,8 +112,8 @@ pub struct Running {
 /// What is left when following has stopped.
 #[derive(Default)]
 pub struct Stopped {
-    /// It has begun to close all links.
-    pub closer: Closer,
+    /// It has begun to close all links; `None` if they are closed already.
+    pub remover: Option<Remover>,
     /// The processes that are still running.
     pub survivors: Vec<u32>,
 }
@@ -117,9 +127,7 @@ impl Running {
             thread::sleep(Duration::from_millis(1));
         }
         let Some(Follower {
-            members,
-            linker: Linker { mut closer, .. },
-            ..
+            members, linker, ..
         }) = self
             .thread
             .is_finished()
@@ -131,13 +139,11 @@ impl Running {
         };
         let mut survivors: Vec<u32> = members.keys().copied().collect();
         survivors.sort_unstable();
-        closer.add(
-            members
-                .into_values()
-                .flat_map(|mut member| member.take_links()),
-        );
-        closer.start_all();
-        Stopped { closer, survivors }
+        let live = members.into_values().flat_map(|mut it| it.take_links());
+        Stopped {
+            remover: linker.hand_over(live.collect()),
+            survivors,
+        }
     }
 }
 
@@ -180,6 +186,7 @@ impl Follower {
             has_had_members: false,
             pauses: Pauses::default(),
             system_loader,
+            locate: side.locate,
             lives: side.lives,
             processes: side.processes,
             waiting: side.waiting,
@@ -207,53 +214,38 @@ impl Follower {
 
     fn run(&mut self, stopped: &PipeReader) {
         take_priority();
-        let (mut last_event, mut last_poll) = (Instant::now(), Instant::now());
+        let _ = sys::run_once(self.locate.as_fd());
+        let (mut last_poll, mut last_patrol) = (Instant::now(), Instant::now());
         loop {
-            self.linker.shared.set(shared::IDLE_SINCE, 0);
-            let backlog = self.linker.closer.slow_backlog();
-            let may_close =
-                |last_event: Instant| backlog > MAX_SLOW_BACKLOG || last_event.elapsed() >= CALM;
-            if self.serve() {
-                last_event = Instant::now();
-            } else if may_close(last_event) {
-                self.linker.close_here(Closer::close_one_slow);
-            }
+            self.linker.shared.set(shared::IDLE, 0);
+            self.serve();
+            let has_more_to_close = self.linker.closer.close_one_slow();
             self.end_pauses();
             if last_poll.elapsed() >= CGROUP_POLL {
                 last_poll = Instant::now();
                 self.poll_cgroup();
             }
-            self.linker
-                .shared
-                .set(shared::IDLE_SINCE, clock::monotonic());
+            if last_patrol.elapsed() >= PATROL {
+                last_patrol = Instant::now();
+                self.patrol(false);
+            }
+            self.linker.shared.set(shared::IDLE, 1);
             self.linker.closer.start();
             if self.is_job_gone() {
                 self.surveyor.reporter.tell(Notice::JobGone);
             }
 
             let wake_ups = [
-                self.linker
-                    .closer
-                    .has_quick_work()
-                    .then_some(Duration::from_millis(50)),
-                (backlog > 0).then(|| {
-                    if may_close(last_event) {
-                        Duration::ZERO
-                    } else {
-                        CALM
-                    }
-                }),
+                has_more_to_close.then_some(CLOSE_POLL),
+                (!self.linker.requests.is_empty()).then_some(Duration::ZERO),
                 matches!(self.target, Some(Target::Cgroup(_))).then_some(CGROUP_POLL),
                 self.pauses
                     .next_end()
                     .map(|end| end.saturating_duration_since(Instant::now())),
             ];
             // `poll` counts whole milliseconds, and must not wake before the time.
-            let timeout = wake_ups
-                .into_iter()
-                .flatten()
-                .min()
-                .and_then(|wait| PollTimeout::try_from(wait + Duration::from_millis(1)).ok());
+            let wait = wake_ups.into_iter().flatten().fold(PATROL, Duration::min);
+            let timeout = PollTimeout::try_from(wait + Duration::from_millis(1)).ok();
             let mut ready = [
                 PollFd::new(stopped.as_fd(), PollFlags::POLLIN),
                 PollFd::new(self.lives.as_fd(), PollFlags::POLLIN),
@@ -265,6 +257,7 @@ impl Follower {
             }
         }
         self.serve();
+        self.patrol(true);
         if self.unseen_bystanders > 0 {
             let detail = format!(
                 "{} programs on the host ran for a moment before they were looked at",
@@ -274,30 +267,60 @@ impl Follower {
         }
     }
 
-    /// Handles the events that have come, and returns whether there were any.
-    fn serve(&mut self) -> bool {
+    fn patrol(&mut self, is_last: bool) {
+        for pid in self.members.keys().copied().collect::<Vec<_>>() {
+            self.with_member(pid, |follower, member| {
+                follower.settle_doubt(member, is_last);
+                patches::recheck(member, &follower.surveyor.reporter, is_last);
+                if !is_last {
+                    follower.take_back_from_debugger(member);
+                }
+            });
+            // Those who wait must not wait for all of this.
+            self.serve();
+        }
+    }
+
+    fn with_member(&mut self, pid: u32, work: impl FnOnce(&mut Self, &mut Member)) {
+        if let Some(mut member) = self.members.remove(&pid) {
+            work(self, &mut member);
+            self.members.insert(pid, member);
+        }
+    }
+
+    /// Handles the events that have come.
+    fn serve(&mut self) {
         let mut queue = VecDeque::new();
         // A job that forks without end must not keep the loop from its other duties.
-        let (start, mut served) = (Instant::now(), false);
+        let start = Instant::now();
         loop {
-            if start.elapsed() < CGROUP_POLL {
+            self.release_parents();
+            if start.elapsed() < MAX_SERVING {
                 queue.extend(std::iter::from_fn(|| {
                     bytemuck::try_pod_read_unaligned::<Life>(&self.lives.next()?).ok()
                 }));
             }
-            let Some(event) = queue.remove(self.most_urgent(&queue)) else {
+            let is_birth =
+                |it: &Life| matches!(it.head.kind, kind::FORK | kind::VFORK | kind::START_GATE);
+            self.linker.newborns_wait = queue.iter().any(is_birth);
+            if let Some(event) = queue.remove(self.most_urgent(&queue)) {
+                self.linker.closer.postpone_slow();
+                self.handle(&event);
+                self.linker.prober.show_progress();
+                self.linker.shared.set(shared::UNRESPONSIVE, 0);
+            } else if let Some(pid) = self.linker.put_off.pop_first() {
+                self.with_member(pid, |follower, member| {
+                    let _ = follower.linker.gate_all(member);
+                });
+            } else {
                 break;
-            };
-            self.handle(&event);
-            served = true;
+            }
         }
-        self.linker.shared.set(shared::UNRESPONSIVE, 0);
         self.linker.shared.set(shared::PAUSE_EXPIRED, 0);
         let lost = self.linker.shared.get(shared::LOST_LIVES);
         if lost != std::mem::replace(&mut self.lost_lives, lost) {
             self.resynchronise();
         }
-        served
     }
 
     /// The oldest event; but where a thread that waits at a gate blocks new links to that gate,
@@ -312,7 +335,8 @@ impl Follower {
         }
         let waiting = || {
             queue.iter().filter(|event| {
-                event.head.kind == kind::GATE && self.linker.prober.handlers_block_links
+                matches!(event.head.kind, kind::GATE | kind::FIRST_CALL_GATE)
+                    && self.linker.prober.handlers_block_links
             })
         };
         let first = waiting()
@@ -335,9 +359,21 @@ impl Follower {
         while self.linker.gate_all(member)? {
             self.surveyor.look(member)?;
         }
+        if member.image.has_libraries() {
+            patches::recheck_soon(member);
+        }
+        self.probe(member)
+    }
+
+    /// Tells the probes what they must know of the process.
+    fn publish(&mut self, member: &Member) {
         let _ = self
             .processes
             .insert(member.pid(), Wire(member.followed()), BPF_EXIST);
+    }
+
+    fn probe(&mut self, member: &mut Member) -> Result<(), Gone> {
+        self.publish(member);
         self.linker.probe_all(member)
     }
 
@@ -346,9 +382,11 @@ impl Follower {
         let has_loader = member
             .image
             .modules()
-            .any(|module| module.file.contents.hook.is_some());
+            .any(|module| module.file.contents.has(Gate::Loader));
         if let Some((file, handle)) = self.system_loader.as_ref().filter(|_| !has_loader) {
-            let _ = self.linker.gate_loader(member, file, handle, SYSTEM_LOADER);
+            let _ = self
+                .linker
+                .gate(member, Gate::Loader, file, handle, SYSTEM_LOADER);
         }
     }
 

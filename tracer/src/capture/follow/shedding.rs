@@ -37,15 +37,10 @@ impl Follower {
         let Some(member) = self.members.get_mut(&pid) else {
             return;
         };
-        let Some(group) = member
-            .image
-            .placed
-            .iter()
-            .map(|placed| placed.group.clone())
-            .find(|group| group.holds(function))
-        else {
+        let Some(group) = member.image.group_of(function) else {
             return;
         };
+        self.linker.unbundle(member);
         let Some((name, linked)) = group
             .kind
             .alone
@@ -74,8 +69,7 @@ impl Follower {
             };
             self.surveyor.reporter.record(Record::Gap(gap));
         }
-        self.linker
-            .close_here(|closer| closer.add_urgent(linked.links));
+        self.linker.closer.add_urgent(linked.links);
     }
 
     pub(super) fn end_pauses(&mut self) {

@@ -12,7 +12,10 @@ use super::{
     versions::{is_engine, version_in_name},
 };
 use crate::{
-    capture::{Module, Notice, elf::Errno},
+    capture::{
+        Module, Notice,
+        elf::{Errno, Gate},
+    },
     host::{
         clock,
         memory::{self, Mapping},
@@ -162,9 +165,7 @@ impl Surveyor {
                 member.image.place(module, group);
             }
         }
-        // A static program holds the C library, and just the parts of it that it uses.
-        let is_static = modules.len() == 1;
-        let uses_sockets = is_static
+        let uses_sockets = member.image.is_static()
             || modules
                 .iter()
                 .any(|module| module.file.contents.uses_sockets);
@@ -228,11 +229,8 @@ impl Surveyor {
                     functions,
                 }));
             }
-            if let Some(sysfs) = module
-                .file
-                .contents
-                .context_maker
-                .and_then(|_| Sysfs::of(tid))
+            if module.file.contents.has(Gate::Context)
+                && let Some(sysfs) = Sysfs::of(tid)
             {
                 self.reporter.tell(Notice::Sysfs(clock::now(), pid, sysfs));
             }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use ibtrace_ebpf::state::{Followed, shared};
 
-use super::{Follower, existing, member::Member};
+use super::{Follower, debuggers::is_ptraced, existing, member::Member};
 use crate::{
     capture::{Notice, Target, kernel::Wire},
     host::{clock, process},
@@ -135,6 +135,9 @@ impl Follower {
             member.is_known |= named && pids.contains(&pid);
             let covered = process::live_thread(pid, None).is_some_and(|tid| {
                 member.scope.tid = tid;
+                if is_ptraced(pid) {
+                    self.leave_to_debugger(&mut member, pid);
+                }
                 self.cover(&mut member).is_ok()
             });
             if !covered && (self.is_stranger(pid) || process::live_thread(pid, None).is_none()) {
@@ -143,21 +146,28 @@ impl Follower {
                 self.linker.closer.add(member.take_links());
                 continue;
             }
-            if member.image.has_libraries() {
-                self.surveyor.reporter.gap(
-                    GapKind::LateAttach,
-                    Some(pid),
-                    "it was running before tracing began; its earlier calls are unknown",
-                );
-                existing::rebuild(&mut self.surveyor, &mut member);
-                let _ = self.linker.probe_all(&mut member);
-                self.surveyor
-                    .reporter
-                    .tell(Notice::Adopted(clock::now(), pid));
-            }
+            self.catch_up(
+                &mut member,
+                "it was running before tracing began; its earlier calls are unknown",
+            );
             self.members.insert(pid, member);
             self.has_had_members = true;
         }
         Ok(())
+    }
+
+    /// Finds out what a process has made while it had no probes.
+    pub(super) fn catch_up(&mut self, member: &mut Member, why: &str) {
+        if member.image.has_libraries() {
+            let pid = member.pid();
+            self.surveyor
+                .reporter
+                .gap(GapKind::LateAttach, Some(pid), why);
+            existing::rebuild(&mut self.surveyor, member);
+            let _ = self.linker.probe_all(member);
+            self.surveyor
+                .reporter
+                .tell(Notice::Adopted(clock::now(), pid));
+        }
     }
 }

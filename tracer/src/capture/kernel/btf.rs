@@ -1,4 +1,4 @@
-//! The structs and unions in a kernel's own type information. The format is that of Linux's
+//! The structs, unions and functions in a kernel's own type information. The format is that of Linux's
 //! Documentation/bpf/btf.rst. aya keeps members to itself, and btf-rs is under the LGPL.
 
 use std::collections::HashMap;
@@ -6,6 +6,7 @@ use std::collections::HashMap;
 const MAGIC: u16 = 0xeb9f;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const FUNCTION: u32 = 12;
 /// The size of what every type begins with, and of a member. Each is three words.
 const RECORD: usize = 12;
 /// How deep unnamed members are followed.
@@ -24,6 +25,8 @@ pub struct Btf<'a> {
     /// With their ids, in order.
     structs: Vec<(u32, Struct<'a>)>,
     by_name: HashMap<&'a [u8], Struct<'a>>,
+    /// The id and the name of each function.
+    functions: Vec<(u32, u32)>,
 }
 
 fn words<const N: usize>(bytes: &[u8]) -> Option<[u32; N]> {
@@ -59,6 +62,7 @@ impl<'a> Btf<'a> {
             names: section(names_at, names_len)?,
             structs: Vec::new(),
             by_name: HashMap::new(),
+            functions: Vec::new(),
         };
         let mut id = 0;
         while let Some([name, info, size]) = words(types) {
@@ -76,6 +80,8 @@ impl<'a> Btf<'a> {
                 };
                 btf.structs.push((id, found));
                 btf.by_name.entry(btf.name(name)?).or_insert(found);
+            } else if kind == FUNCTION {
+                btf.functions.push((id, name));
             }
         }
         Some(btf)
@@ -88,6 +94,12 @@ impl<'a> Btf<'a> {
 
     pub fn named(&self, name: &str) -> Option<Struct<'a>> {
         self.by_name.get(name.as_bytes()).copied()
+    }
+
+    /// The id of a function.
+    pub fn function(&self, wanted: &str) -> Option<u32> {
+        let is_it = |(_, name): &&(u32, u32)| self.name(*name) == Some(wanted.as_bytes());
+        self.functions.iter().find(is_it).map(|(id, _)| *id)
     }
 
     /// The byte offset of a member, which may lie in an unnamed struct or union.

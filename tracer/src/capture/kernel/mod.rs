@@ -8,15 +8,16 @@ mod shared;
 pub mod sys;
 pub mod trials;
 
-use std::io;
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{Array, HashMap, Map, MapData, RingBuf},
-    programs::{
-        RawTracePoint, RawTracePointRunOptions, TestRun, raw_trace_point::RawTracePointLink,
-    },
+    programs::{RawTracePoint, raw_trace_point::RawTracePointLink},
 };
 use ibtrace_ebpf::{
     spec::Spec,
@@ -55,6 +56,8 @@ unsafe impl<T: bytemuck::Pod> aya::Pod for Wire<T> {}
 /// What the thread that makes links works with.
 pub struct LinkSide {
     pub prober: Prober,
+    /// The program that makes the thread that runs it the one that the gates wait for.
+    pub locate: OwnedFd,
     pub lives: RingBuf<MapData>,
     pub processes: HashMap<MapData, u32, Wire<Followed>>,
     pub waiting: HashMap<MapData, Wire<Ticket>, u8>,
@@ -93,13 +96,13 @@ pub fn load() -> Result<(LinkSide, ReadSide)> {
                 error.into(),
             )
         })?;
-    let prober = Prober::new(&ebpf, layouts.handlers_block_links)?;
+    let prober = Prober::new(&ebpf, &layouts)?;
 
     let mut specs: Array<_, Wire<Spec>> = take(&mut ebpf, "CATALOG")?.try_into()?;
     for entry in catalog::entries() {
         specs.set(entry.index.into(), Wire(entry.recipe.spec), 0)?;
     }
-    attach_tracepoints(&mut ebpf)
+    let locate = attach_tracepoints(&mut ebpf)
         .map_err(|error| refused("raw tracepoints (CONFIG_BPF_EVENTS)", error))?;
 
     let Map::Array(shared) = take(&mut ebpf, "SHARED")? else {
@@ -107,6 +110,7 @@ pub fn load() -> Result<(LinkSide, ReadSide)> {
     };
     let link_side = LinkSide {
         prober,
+        locate,
         lives: take(&mut ebpf, "LIVES")?.try_into()?,
         processes: take(&mut ebpf, "PROCESSES")?.try_into()?,
         waiting: take(&mut ebpf, "WAITING")?.try_into()?,
@@ -148,7 +152,8 @@ fn refused(feature: &str, error: anyhow::Error) -> anyhow::Error {
     )
 }
 
-fn attach_tracepoints(ebpf: &mut Ebpf) -> Result<()> {
+/// Returns the program `locate`.
+fn attach_tracepoints(ebpf: &mut Ebpf) -> Result<OwnedFd> {
     // All are loaded now, while aya still holds the maps that their instructions name.
     for name in [
         "locate",
@@ -157,12 +162,14 @@ fn attach_tracepoints(ebpf: &mut Ebpf) -> Result<()> {
         "on_fork",
         "on_socket_state",
         "on_signal",
+        "on_stop",
     ] {
         tracepoint_program(ebpf, name)?.load()?;
     }
-    let locate = tracepoint_program(ebpf, "locate")?.test_run(RawTracePointRunOptions::new())?;
+    let locate = tracepoint_program(ebpf, "locate")?.fd()?.as_fd();
+    let locate = locate.try_clone_to_owned()?;
     ensure!(
-        locate.return_value == 0,
+        sys::run_once(locate.as_fd())? == 0,
         "cannot read this process's pid namespace"
     );
     for (name, tracepoint) in [
@@ -170,10 +177,11 @@ fn attach_tracepoints(ebpf: &mut Ebpf) -> Result<()> {
         ("on_exec", "sched_process_exec"),
         ("on_fork", "sched_process_fork"),
         ("on_socket_state", "inet_sock_set_state"),
+        ("on_stop", "signal_generate"),
     ] {
         tracepoint_program(ebpf, name)?.attach(tracepoint)?;
     }
-    Ok(())
+    Ok(locate)
 }
 
 fn tracepoint_program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut RawTracePoint> {

@@ -12,6 +12,8 @@ pub struct Layouts {
     /// Whether a running uprobe program holds a lock that adding a link to the same place needs.
     /// Linux 6.12 put a probe's consumers on a list that is read without one.
     pub handlers_block_links: bool,
+    /// The id of the function that schedules task work, which Linux 6.18 added.
+    pub task_work: Option<u32>,
 }
 
 pub fn read() -> Result<Layouts> {
@@ -41,11 +43,14 @@ pub fn read() -> Result<Layouts> {
         task_cred: at("task_struct", "cred")?,
         task_exit_code: at("task_struct", "exit_code")?,
         task_thread_pointer: at("task_struct", "thread")? + thread_pointer?,
+        task_state: at("task_struct", "__state").or_else(|_| at("task_struct", "state"))?,
+        task_ptrace: at("task_struct", "ptrace")?,
         pid_level: at("pid", "level")?,
         pid_numbers: at("pid", "numbers")?,
         upid_size: named("upid")?.size,
         upid_ns: at("upid", "ns")?,
         mm_pinned_vm: at("mm_struct", "pinned_vm")?,
+        mm_arguments: at("mm_struct", "arg_start")?,
         signal_live: at("signal_struct", "live")?,
         signal_group_exit_code: at("signal_struct", "group_exit_code")?,
         signal_rlim: at("signal_struct", "rlim")?,
@@ -73,5 +78,10 @@ pub fn read() -> Result<Layouts> {
     Ok(Layouts {
         offsets,
         handlers_block_links: at("uprobe_consumer", "cons_node").is_err(),
+        // Linux 7.0 dropped the suffix. A real-time kernel, which has this member, queues the work
+        // from a thread, and so too late.
+        task_work: (btf.function("bpf_task_work_schedule_resume"))
+            .or_else(|| btf.function("bpf_task_work_schedule_resume_impl"))
+            .filter(|_| at("task_struct", "softirq_disable_cnt").is_err()),
     })
 }

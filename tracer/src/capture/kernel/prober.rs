@@ -8,18 +8,24 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use aya::{Ebpf, maps::Map};
-use aya_obj::Object;
+use aya_obj::{Object, generated::bpf_insn};
+use ibtrace_ebpf::state::{SCHEDULE_TASK_WORK, shared};
 
 use super::{
-    OBJECT, refused,
+    OBJECT, Shared,
+    offsets::Layouts,
+    refused,
     sys::{self, Attach, Fires, Sites},
 };
+use crate::host::clock;
 
 /// Names features to do without, so that tests can take the paths of older kernels.
 const WITHOUT: &str = "IBTRACE_WITHOUT";
-const CLASSIC_SOURCE: &str = "/sys/bus/event_source/devices/uprobe/type";
+pub const CLASSIC_SOURCE: &str = "/sys/bus/event_source/devices/uprobe/type";
 
 const CALL_HELPER: u8 = 0x85;
+/// As the source of a call: it is of a function of the kernel, by its id.
+const KERNEL_FUNCTION: u8 = 2;
 /// The two helpers take the same arguments.
 const COPY_FROM_USER: i32 = 148;
 const PROBE_READ_USER: i32 = 112;
@@ -49,15 +55,35 @@ pub struct Prober {
     /// The descriptors that the object's instructions name.
     _maps: Vec<OwnedFd>,
     multi: Option<[OwnedFd; 2]>,
-    classic: Option<[OwnedFd; 2]>,
+    /// Each is loaded at its first use.
+    classic: [Option<OwnedFd>; 2],
     /// Only a program that may sleep can read a page that is not in memory, or wait at a gate.
     pub sleepable: bool,
     pub handlers_block_links: bool,
+    task_work: Option<u32>,
+    shared: Shared,
+}
+
+/// All that it takes to make classic links to one program.
+pub struct Classic {
+    program: OwnedFd,
+    /// The number of perf's uprobe source.
+    source: u32,
+}
+
+impl Classic {
+    pub fn link(&self, file: &File, site: (u64, u64), fires: Fires, tid: u32) -> io::Result<Link> {
+        let program = self.program.as_fd();
+        Ok(Link {
+            descriptor: sys::link_classic(program, file.as_fd(), site, fires, tid, self.source)?,
+            attach: Attach::Classic,
+        })
+    }
 }
 
 impl Prober {
     /// aya has made the maps. The programs are relocated against them a second time, and loaded by hand.
-    pub fn new(ebpf: &Ebpf, handlers_block_links: bool) -> Result<Self> {
+    pub fn new(ebpf: &Ebpf, layouts: &Layouts) -> Result<Self> {
         let mut object = Object::parse(OBJECT)?;
         let features = aya::features()
             .btf()
@@ -98,14 +124,19 @@ impl Prober {
 
         let without = std::env::var(WITHOUT).unwrap_or_default();
         let may_use = |feature| !without.split(',').any(|named| named == feature);
+        let Some(Map::Array(shared)) = ebpf.map("SHARED") else {
+            bail!("the embedded probes are damaged: SHARED is no array");
+        };
         let mut prober = Self {
             object,
             btf,
             _maps: maps,
             multi: None,
-            classic: None,
+            classic: [None, None],
             sleepable: may_use("sleepable"),
-            handlers_block_links,
+            handlers_block_links: layouts.handlers_block_links,
+            task_work: layouts.task_work.filter(|_| may_use("task-work")),
+            shared: Shared::new(shared)?,
         };
         // The smallest program tells what the kernel has, so that the largest is verified only once.
         let smallest = prober
@@ -118,27 +149,44 @@ impl Prober {
             })?;
         prober.sleepable &= prober.load_one("open_gate", Attach::Multi, true).is_ok();
         let unverified = |error| refused("a verifier that accepts the probes", error);
+        let load_both = |attach| {
+            let [call, gate] = [Program::Call, Program::Gate].map(|it| prober.load(it, attach));
+            call.and_then(|call| Ok([call, gate?])).map_err(unverified)
+        };
         if may_use("multi") && has_multi_links(smallest.as_fd()) {
-            prober.multi = Some(prober.load(Attach::Multi).map_err(unverified)?);
+            prober.multi = Some(load_both(Attach::Multi)?);
         } else {
-            prober.classic = Some(prober.load(Attach::Classic).map_err(unverified)?);
+            prober.classic = load_both(Attach::Classic)?.map(Some);
             prober
-                .classic_programs()
+                .classic(Program::Gate)
                 .map_err(|error| refused("uprobes (CONFIG_UPROBE_EVENTS)", error.into()))?;
         }
         Ok(prober)
     }
 
-    fn load(&self, attach: Attach) -> Result<[OwnedFd; 2]> {
-        let (call, gate) = if self.sleepable {
-            ("call", "gate")
-        } else {
-            ("quick_call", "open_gate")
+    /// Tells the threads that wait at a gate that it is worth waiting on.
+    pub fn show_progress(&mut self) {
+        self.shared.set(shared::ALIVE_AT, clock::monotonic());
+    }
+
+    pub fn has_multi_links(&self) -> bool {
+        self.multi.is_some()
+    }
+
+    fn load(&self, program: Program, attach: Attach) -> Result<OwnedFd> {
+        let name = match (program, self.sleepable) {
+            (Program::Call, true) => "call",
+            (Program::Call, false) => "quick_call",
+            (Program::Gate, true) => match self
+                .task_work
+                .map(|_| self.load_one("task_work_gate", attach, true))
+            {
+                Some(Ok(gate)) => return Ok(gate),
+                _ => "gate",
+            },
+            (Program::Gate, false) => "open_gate",
         };
-        Ok([
-            self.load_one(call, attach, self.sleepable)?,
-            self.load_one(gate, attach, self.sleepable)?,
-        ])
+        self.load_one(name, attach, self.sleepable)
     }
 
     fn load_one(&self, name: &str, attach: Attach, sleepable: bool) -> Result<OwnedFd> {
@@ -153,11 +201,15 @@ impl Prober {
             .get(&program.function_key())
             .context("the embedded probes are damaged")?
             .clone();
-        for instruction in function.instructions.iter_mut().filter(|_| !sleepable) {
-            if (instruction.code, instruction.src_reg(), instruction.imm)
-                == (CALL_HELPER, 0, COPY_FROM_USER)
-            {
-                instruction.imm = PROBE_READ_USER;
+        let is_helper = |it: &&mut bpf_insn| it.code == CALL_HELPER && it.src_reg() == 0;
+        for call in function.instructions.iter_mut().filter(is_helper) {
+            match (call.imm, self.task_work) {
+                (COPY_FROM_USER, _) if !sleepable => call.imm = PROBE_READ_USER,
+                (SCHEDULE_TASK_WORK, Some(id)) => {
+                    call.set_src_reg(KERNEL_FUNCTION);
+                    call.imm = id.cast_signed();
+                }
+                _ => {}
             }
         }
         Ok(sys::load_program(
@@ -169,17 +221,17 @@ impl Prober {
         )?)
     }
 
-    /// The programs for classic links, loaded at their first use, and the number of perf's source.
-    fn classic_programs(&mut self) -> io::Result<(&[OwnedFd; 2], u32)> {
+    pub fn classic(&mut self, program: Program) -> io::Result<Classic> {
         let source = fs::read_to_string(CLASSIC_SOURCE)?
             .trim()
             .parse()
             .map_err(io::Error::other)?;
-        let programs = match self.classic.take() {
-            Some(programs) => programs,
-            None => self.load(Attach::Classic).map_err(io::Error::other)?,
+        let loaded = match self.classic[program as usize].take() {
+            Some(loaded) => loaded,
+            None => (self.load(program, Attach::Classic)).map_err(io::Error::other)?,
         };
-        Ok((self.classic.insert(programs), source))
+        let program = self.classic[program as usize].insert(loaded).try_clone()?;
+        Ok(Classic { program, source })
     }
 
     /// Adds to `links` those for `sites`. After an error it holds the ones that were made.
@@ -212,20 +264,10 @@ impl Prober {
             return Ok(());
         }
         if !sites.is_empty() {
-            let (programs, source) = self.classic_programs()?;
+            let classic = self.classic(program)?;
             for site in sites.iter() {
-                let descriptor = sys::link_classic(
-                    programs[program as usize].as_fd(),
-                    file.as_fd(),
-                    site,
-                    fires,
-                    scope.tid,
-                    source,
-                )?;
-                links.push(Link {
-                    descriptor,
-                    attach: Attach::Classic,
-                });
+                links.push(classic.link(file, site, fires, scope.tid)?);
+                self.show_progress();
             }
         }
         Ok(())

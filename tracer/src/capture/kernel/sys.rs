@@ -12,6 +12,7 @@ use std::{
 use aya_obj::Function;
 
 const BPF_PROG_LOAD: i32 = 5;
+const BPF_PROG_TEST_RUN: i32 = 10;
 const BPF_BTF_LOAD: i32 = 18;
 const BPF_LINK_CREATE: i32 = 28;
 const BPF_PROG_TYPE_KPROBE: u32 = 2;
@@ -130,6 +131,18 @@ pub fn load_program(
     })
 }
 
+/// Runs a tracepoint's program once, on this thread, and gives its result.
+pub fn run_once(program: BorrowedFd) -> io::Result<i32> {
+    let mut attributes = [0; 20];
+    attributes[0] = program.as_raw_fd();
+    let size = size_of_val(&attributes);
+    // SAFETY: every pointer among the attributes is null, and the kernel writes only to them.
+    match unsafe { libc::syscall(libc::SYS_bpf, BPF_PROG_TEST_RUN, &raw mut attributes, size) } {
+        ..0 => Err(io::Error::last_os_error()),
+        _ => Ok(attributes[1]),
+    }
+}
+
 /// Places in one file, each with the cookie that the program will see there.
 #[derive(Clone, Debug, Default)]
 pub struct Sites {
@@ -159,6 +172,13 @@ impl Sites {
             offsets: vec![offset],
             cookies: vec![cookie],
         }
+    }
+}
+
+impl FromIterator<(u64, u64)> for Sites {
+    fn from_iter<I: IntoIterator<Item = (u64, u64)>>(sites: I) -> Self {
+        let (offsets, cookies) = sites.into_iter().unzip();
+        Self { offsets, cookies }
     }
 }
 

@@ -74,7 +74,7 @@ const fn cu(symbol: &'static str, args: &'static [Arg]) -> Signature {
 
 #[rustfmt::skip]
 pub static CALLS: &[Signature] = &[
-    cu("cuInit", &[FLAGS_UPPER]).may_unwind(),
+    cu("cuInit", &[FLAGS_UPPER]).may_unwind().first(),
     cu("cuDriverGetVersion", &[output("driverVersion", INT)]),
     cu("cuDeviceGet", &[output("device", INT), val("ordinal", INT)]).sheddable(),
     cu("cuDeviceGetCount", &[output("count", INT)]).sheddable(),
@@ -129,20 +129,21 @@ pub static CALLS: &[Signature] = &[
     cu("cuIpcOpenEventHandle", &[output("phEvent", PTR), on_stack("handle", IPC_HANDLE)]),
 
     // The plain names date from 32-bit device pointers. Freeing waits for the device.
-    cu("cuMemAlloc", &[output("dptr", HEX32), val("bytesize", U32)]),
-    cu("cuMemAlloc", &[NEW_MEMORY, BYTES]).versions(2..=2),
-    cu("cuMemAllocPitch", &[output("dptr", HEX32), output("pPitch", U32), val("WidthInBytes", U32), val("Height", U32), val("ElementSizeBytes", U32)]),
-    cu("cuMemAllocPitch", &[NEW_MEMORY, output("pPitch", U64), val("WidthInBytes", U64), val("Height", U64), val("ElementSizeBytes", U32)]).versions(2..=2),
-    cu("cuMemAllocManaged", &[NEW_MEMORY, BYTES, FLAGS]),
-    cu("cuMemAllocAsync", &[NEW_MEMORY, BYTES, STREAM]),
-    cu("cuMemAllocFromPoolAsync", &[NEW_MEMORY, BYTES, ptr("pool"), STREAM]),
-    cu("cuMemFree", &[val("dptr", HEX32)]).may_unwind(),
-    cu("cuMemFree", &[ptr("dptr")]).versions(2..=2).may_unwind(),
-    cu("cuMemFreeAsync", &[ptr("dptr"), STREAM]),
+    // The hooks are UCX's, in its src/ucm/cuda/cudamem.c.
+    cu("cuMemAlloc", &[output("dptr", HEX32), val("bytesize", U32)]).hooked(),
+    cu("cuMemAlloc", &[NEW_MEMORY, BYTES]).versions(2..=2).hooked(),
+    cu("cuMemAllocPitch", &[output("dptr", HEX32), output("pPitch", U32), val("WidthInBytes", U32), val("Height", U32), val("ElementSizeBytes", U32)]).hooked(),
+    cu("cuMemAllocPitch", &[NEW_MEMORY, output("pPitch", U64), val("WidthInBytes", U64), val("Height", U64), val("ElementSizeBytes", U32)]).versions(2..=2).hooked(),
+    cu("cuMemAllocManaged", &[NEW_MEMORY, BYTES, FLAGS]).hooked(),
+    cu("cuMemAllocAsync", &[NEW_MEMORY, BYTES, STREAM]).hooked(),
+    cu("cuMemAllocFromPoolAsync", &[NEW_MEMORY, BYTES, ptr("pool"), STREAM]).hooked(),
+    cu("cuMemFree", &[val("dptr", HEX32)]).may_unwind().hooked(),
+    cu("cuMemFree", &[ptr("dptr")]).versions(2..=2).may_unwind().hooked(),
+    cu("cuMemFreeAsync", &[ptr("dptr"), STREAM]).hooked(),
     cu("cuMemAllocHost", &[output("pp", PTR), val("bytesize", U32)]),
     cu("cuMemAllocHost", &[output("pp", PTR), BYTES]).versions(2..=2),
     cu("cuMemHostAlloc", &[output("pp", PTR), BYTES, FLAGS_UPPER]),
-    cu("cuMemFreeHost", &[ptr("p")]).may_unwind(),
+    cu("cuMemFreeHost", &[ptr("p")]).may_unwind().hooked(),
     cu("cuMemHostRegister", &[ptr("p"), BYTES, FLAGS_UPPER]).versions(1..=2),
     cu("cuMemHostUnregister", &[ptr("p")]).may_unwind(),
 
@@ -152,8 +153,8 @@ pub static CALLS: &[Signature] = &[
     cu("cuMemCreate", &[output("handle", PTR), SIZE, PROP, WIDE_FLAGS]),
     cu("cuMemRetainAllocationHandle", &[output("handle", PTR), ptr("addr")]),
     cu("cuMemRelease", &[ptr("handle")]),
-    cu("cuMemMap", &[ptr("ptr"), SIZE, val("offset", U64), ptr("handle"), WIDE_FLAGS]),
-    cu("cuMemUnmap", &[ptr("ptr"), SIZE]),
+    cu("cuMemMap", &[ptr("ptr"), SIZE, val("offset", U64), ptr("handle"), WIDE_FLAGS]).hooked(),
+    cu("cuMemUnmap", &[ptr("ptr"), SIZE]).hooked(),
     cu("cuMemSetAccess", &[ptr("ptr"), SIZE, input("desc", Type::Array { of: &Type::Struct(&ACCESS_DESC), count: "count", limit: 16 }), val("count", U64)]),
     cu("cuMemExportToShareableHandle", &[ptr("shareableHandle"), ptr("handle"), val("handleType", HANDLE_TYPE), WIDE_FLAGS]),
     cu("cuMemImportFromShareableHandle", &[output("handle", PTR), ptr("osHandle"), val("shHandleType", HANDLE_TYPE)]),

@@ -30,7 +30,7 @@ const fn counted(signature: Signature) -> Signature {
 #[rustfmt::skip]
 pub static CALLS: &[Signature] = &[
     call("ibv_fork_init", Errno, &[]),
-    call("ibv_get_device_list", Pointer, &[output("num_devices", INT)]).with(extra::SURROUNDINGS),
+    call("ibv_get_device_list", Pointer, &[output("num_devices", INT)]).with(extra::SURROUNDINGS).first(),
     call("ibv_free_device_list", Void, &[ptr("list")]),
     call("ibv_open_device", Pointer, &[ptr("device")]).on(OF_DEVICE),
     call("ibv_close_device", MinusOne, &[CONTEXT]).on(OF_CONTEXT),
