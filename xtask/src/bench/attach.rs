@@ -66,15 +66,19 @@ pub fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Returns once the job has loaded the libraries, and idles.
-fn start_job(scratch: &Path, lab: &Path) -> Result<Running> {
+pub fn build_caller(scratch: &Path) -> Result<PathBuf> {
     let caller = scratch.join("caller");
     Command::new("cc")
         .arg(paths::root().join("tests/fixtures/caller.c"))
         .args(["-pthread", "-o"])
         .arg(&caller)
         .read()?;
-    let mut job = Command::new(caller);
+    Ok(caller)
+}
+
+/// Returns once the job has loaded the libraries, and idles.
+fn start_job(scratch: &Path, lab: &Path) -> Result<Running> {
+    let mut job = Command::new(build_caller(scratch)?);
     job.args(LIBRARIES.map(|file| format!("load {}", lab.join(file).display())))
         .arg("wait")
         .stdin(Stdio::piped())

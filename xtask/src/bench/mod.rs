@@ -6,6 +6,7 @@ mod gloo;
 mod overhead;
 mod snapshot;
 mod spread;
+mod starts;
 mod traces;
 
 use std::process::Child;
@@ -20,6 +21,9 @@ type Benchmark = fn(&Options) -> Result<()>;
 const ALL: &[(&str, Benchmark)] = &[
     // Attaching to a process that has real NCCL and libcuda, and detaching.
     ("attach", attach::run),
+    // Many ranks of real NCCL that start at once, and a rank that forks workers.
+    ("starts", starts::ranks),
+    ("forks", starts::forks),
     // The CPU time that tracing adds: to one call, to a trainer, and over ten minutes.
     ("calls", overhead::calls::run),
     ("trainer", overhead::trainer::run),
