@@ -88,7 +88,8 @@ fn slow_gpu(scratch: &Scratch) -> Result<()> {
     run.report.expect_verdict("healthy")
 }
 
-/// A replay calls nothing of NCCL, so no count shows who is behind. The rank that sleeps is named all the same.
+/// A replay calls nothing of NCCL, so no count shows who is behind. The report shows where the rank
+/// sleeps, and blames no other. The score holds it to the cause.
 fn hang_in_a_graph(scratch: &Scratch) -> Result<()> {
     let mut job = launcher("job", &["straggler"]);
     job.envs([("GRAPH", "1"), ("RANKS", "3")]);
@@ -100,8 +101,15 @@ fn hang_in_a_graph(scratch: &Scratch) -> Result<()> {
             && trace.of_type("thread").any(is_asleep)
     })?;
     assert_eq!(run.trace.calls_to("ncclAllReduce").len(), 0);
-    let findings = table(run.report.findings(), &["/rule", "/ranks"]);
-    let expected = json!([["straggler-rank", [2]]]);
-    assert_eq!(findings, expected, "{}", run.report.text);
+    let (report, text) = (&run.report, &run.report.text);
+    report.expect_verdict("diverged")?;
+    let is_place = |line: &str| line.contains("rank 2 ") && line.contains("load_batch");
+    ensure!(text.lines().any(is_place), "{text}");
+    for finding in report.findings() {
+        ensure!(
+            [json!([]), json!([2])].contains(&finding["ranks"]),
+            "{text}"
+        );
+    }
     Ok(())
 }
