@@ -26,7 +26,7 @@ fn site_in(body: &str) -> (u64, bool) {
     (site.distance, site.is_stepped)
 }
 
-fn function_of(name: &str, body: &str) -> super::Function {
+fn function_of(name: &str, body: &str) -> Function {
     let scratch = tempfile::tempdir().unwrap();
     let source = format!(
         ".globl {name}\n.type {name}, @function\n{name}:\n{body}\n.size {name}, . - {name}\n\

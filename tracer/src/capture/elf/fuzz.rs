@@ -192,7 +192,11 @@ mod tests {
                 (found.functions.len(), found.nccl_version),
                 (5, Some(22005))
             );
-            assert!(found.errno.is_some() && found.has(super::Gate::Loader) && found.uses_sockets);
+            assert!(
+                found.errno.is_some()
+                    && found.has(crate::capture::elf::Gate::Loader)
+                    && found.uses_sockets
+            );
         }
     }
 

@@ -177,7 +177,7 @@ fn the_c_library_and_loader_of_this_process_are_understood() {
     assert_eq!(
         all.iter()
             .filter(|(contents, _)| {
-                let sites = contents.gates.get(&super::Gate::Loader);
+                let sites = contents.gates.get(&Gate::Loader);
                 // There are several calls of the hook, each with its distance to the state.
                 sites.is_some_and(|sites| sites.len() > 1 && sites.iter().all(|it| it.1 != 0))
             })

@@ -101,7 +101,7 @@ impl Linker {
         let due = image.placed.iter().filter(is_due);
         let mut due: Vec<_> = due.map(|it| (extent(it), it.clone())).collect();
         due.sort_by_key(|(extent, placed)| {
-            let bundle = (*extent == Extent::Bundled).then(|| Arc::as_ptr(&placed.module));
+            let bundle = (*extent == Extent::Bundled).then_some(Arc::as_ptr(&placed.module));
             (bundle, placed.group.kind)
         });
         let share_links = |a: &(Extent, Placed), b: &(Extent, Placed)| {
