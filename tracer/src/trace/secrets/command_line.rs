@@ -84,7 +84,13 @@ pub fn parts(word: &str) -> impl Iterator<Item = &str> {
 
 /// The name of a program, a script or a thread, less any options or settings that have got into it.
 pub fn program(word: &str) -> String {
-    let setting = word.find('=').filter(|_| !word.starts_with(['/', '.']));
+    // A folder may have a setting in its name.
+    let path = if word.starts_with(['/', '.']) {
+        word.find(' ').unwrap_or(word.len())
+    } else {
+        0
+    };
+    let setting = word[path..].find('=').map(|at| path + at);
     match setting.into_iter().chain(word.find(" -")).min() {
         Some(at) => format!("{}{MASK}", mask_text(&word[..=at])),
         None => mask_text(word).into(),
@@ -198,6 +204,8 @@ fn is_module_name(word: &str) -> bool {
 struct Launch {
     is_open: bool,
     takes_module: bool,
+    /// Whether a word has come that may be a program which is not known.
+    may_be_past: bool,
 }
 
 impl Launch {
@@ -206,6 +214,7 @@ impl Launch {
         Self {
             is_open: takes_module || WRAPPERS.contains(&name) || SHELLS.contains(&name),
             takes_module,
+            may_be_past: false,
         }
     }
 
@@ -215,7 +224,8 @@ impl Launch {
             return self.is_open;
         }
         let next = Self::by(file_name(word));
-        let is_script = word.ends_with(".py") || word.ends_with(".sh");
+        let is_script = (word.ends_with(".py") || word.ends_with(".sh"))
+            && !(self.may_be_past && before.starts_with('-'));
         let is_module =
             self.takes_module && ["-m", "--module"].contains(&before) && is_module_name(word);
         if is_plain_path(word) && (next.is_open || is_script || is_module) {
@@ -226,6 +236,10 @@ impl Launch {
         let is_value =
             before.starts_with('-') && !before.contains('=') && !before.starts_with("--no");
         self.takes_module &= word.starts_with('-') || is_value;
+        if is_plain_path(word) && !is_value && !is_number(word) {
+            self.may_be_past = true;
+            self.is_open = !word.contains('/');
+        }
         false
     }
 }
@@ -350,6 +364,9 @@ mod tests {
                 "python t.py *** -m *** --lang *** ***",
             ),
             ("env A=S ./t -m S", "env A=*** *** -m ***"),
+            ("timeout 5 ./t S.sh", "timeout 5 *** ***"),
+            ("env t --hf S.py", "env *** --hf ***"),
+            ("./t^TRACKER.PW=S^S", "./t TRACKER.PW=***"),
             ("srun sh -c S^t.py", "srun sh -c ***"),
             (
                 "torchrun --no-python ./t -m S",
