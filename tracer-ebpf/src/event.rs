@@ -45,7 +45,7 @@ pub mod kind {
     pub const PAUSE: u32 = 16;
     /// The ring of calls should be read now: it holds bad news, or is filling up.
     pub const URGENT: u32 = 17;
-    /// A new process waits where it leaves `fork`, or enters `execve`.
+    /// A new process waits where it leaves `fork`.
     pub const START_GATE: u32 = 18;
     /// The thread waits in a call, numbered `value`, with which its process starts to use a library.
     pub const FIRST_CALL_GATE: u32 = 19;
@@ -53,6 +53,8 @@ pub mod kind {
     pub const DEBUGGED: u32 = 20;
     /// The thread is about to make its process's first child of a kind; `value` is the gate's cookie.
     pub const PARENT_GATE: u32 = 21;
+    /// The thread waits where it enters `execve`.
+    pub const EXEC_GATE: u32 = 22;
 }
 
 /// The start of every event. Ids are those of the tracer's pid namespace.

@@ -248,7 +248,7 @@ pub mod gate {
     pub const CONTEXT: u64 = 1;
     /// On the return of `fork`.
     pub const FORK: u64 = 2;
-    /// On `execve`, for a child that borrows its parent's memory.
+    /// On `execve`.
     pub const EXEC: u64 = 3;
     /// On the way into a function whose child passes the one or the other.
     pub const BEFORE_FORK: u64 = 4;

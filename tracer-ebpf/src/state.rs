@@ -12,9 +12,9 @@ pub const MAX_THREADS: u32 = 16_384;
 
 /// How long a thread waits for a tracer that is stopped, or asleep with nothing to do.
 pub const IDLE_NS: u64 = 100_000_000;
-/// How long it waits for one that is blocked in its work.
+/// How long it waits for one that sleeps in the middle of its work.
 pub const BLOCKED_NS: u64 = 2_000_000_000;
-/// How long it waits at most, for one that makes progress or only lacks a CPU: at a gate, and
+/// How long it waits at most, for one that works, or lacks a CPU or a lock: at a gate, and
 /// after a failure.
 pub const GATE_NS: u64 = 10_000_000_000;
 pub const PAUSE_NS: u64 = 250_000_000;

@@ -24,6 +24,10 @@ pub fn tests() -> Vec<Test> {
             "breakpoint_in_libc",
             &["break main", "run", "break *getaddrinfo", "continue", "bt"],
         ),
+        as_untraced(
+            "breakpoint_where_its_shell_has_a_gate",
+            &["break main", "run", "break *fork", "continue", "bt"],
+        ),
         Test::new("attaches", &with(GDB), attaches),
         Test::new("strace", &with(Need::Program("strace")), strace),
     ]
@@ -59,8 +63,13 @@ fn as_untraced(name: &str, commands: &'static [&str]) -> Test {
             STANDIN,
             "cuInit",
             "getaddrinfo 0 0 0 []",
+            "workers 1",
             "abort",
         ]);
+        // A traced shell stays above it.
+        let mut shell = job::shell(r#"DEBUGINFOD_URLS= gdb "$@" && /bin/true"#);
+        shell.arg("sh").args(gdb.get_args());
+        let mut gdb = shell;
         let untraced = scratch.run("untraced", &mut gdb)?.expect_code(0)?;
         let (traced, trace) = job::launch(scratch, &gdb)?;
         let expected = frames(&untraced.stdout);

@@ -46,7 +46,17 @@ pub fn tests() -> Vec<Test> {
             expect_seen(&job::launch(scratch, &caller(&["load ./early.so"]))?.1)
         }),
         Test::new("right_after_fork", PROBES, right_after_fork),
-        every_way_to_spawn(),
+        each_way_in_turn(),
+        all_ways_at_once(),
+        Test::new(
+            "in_a_container",
+            &[PROBES, &[Need::Program("unshare")]].concat(),
+            in_a_container,
+        ),
+        Test::new("in_borrowed_memory", PROBES, |scratch| {
+            let (_, trace) = job::launch_steps(scratch, &["clone", "cuInit 7"])?;
+            expect_seen_or_gap(&trace)
+        }),
         Test::new(
             "own_pid_namespace",
             &[PROBES, &[Need::Program("unshare")]].concat(),
@@ -118,7 +128,32 @@ fn right_after_fork(scratch: &Scratch) -> Result<()> {
     Ok(())
 }
 
-pub fn every_way_to_spawn() -> Test {
+/// Each program has a copy of the loader in the place of the system's.
+fn in_a_container(scratch: &Scratch) -> Result<()> {
+    job::build(scratch)?;
+    let loader = "$(readlink -f /lib64/ld-linux-x86-64.so.2)";
+    let enter = format!(
+        "cp {loader} ld$$ && mount --bind ld$$ {loader} && exec ./caller '{STANDIN}' cuInit"
+    );
+    let mut job = shell(r#"for rank in $(seq 16); do unshare --mount sh -c "$ENTER" & done; wait"#);
+    let (_, trace) = job::launch(scratch, job.env("ENTER", enter))?;
+    assert_eq!(trace.calls_to("cuInit").len(), 16);
+    assert_eq!(trace.of_type("gap").find(|gap| is_late(gap)), None);
+    Ok(())
+}
+
+pub fn each_way_in_turn() -> Test {
+    Test::new("each_way_in_turn", PROBES, |scratch| {
+        let steps = [
+            "spawn", STANDIN, "cuInit", "vfork", STANDIN, "cuInit", "fork", "cuInit",
+        ];
+        let (_, trace) = job::launch_steps(scratch, &steps)?;
+        assert_eq!(trace.calls_to("cuInit").len(), 3);
+        Ok(())
+    })
+}
+
+pub fn all_ways_at_once() -> Test {
     Test::new("among_busy_siblings", PROBES, among_busy_siblings)
 }
 

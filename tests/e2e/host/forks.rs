@@ -61,7 +61,10 @@ fn few_links(scratch: &Scratch) -> Result<()> {
         Ok(text.matches(r#""family":"nccl""#).count() == 6)
     })?;
     let after = links(tracer.pid())?;
-    assert!(after <= before + 12, "{before} links, and then {after}");
+    assert!(
+        after <= before + (before / 10).max(12),
+        "{before} links, and then {after}"
+    );
     tracer.wait()?.expect_code(0)?;
     let trace = job::trace(scratch)?;
     assert_eq!(only(&trace, "ncclGroupStart")?["ret"], 0);

@@ -15,7 +15,7 @@ const ALLOCATE: &str = "cuMemAlloc_v2 [] 1024";
 const COUNT: &str = "cuDeviceGetCount []";
 
 pub fn tests() -> Vec<Test> {
-    let mut tests = with_ucx();
+    let mut tests = Vec::from(with_ucx());
     tests.extend([
         Test::new("written_before", PROBES, written_before),
         Test::new("written_afterwards", PROBES, written_afterwards),
@@ -24,9 +24,9 @@ pub fn tests() -> Vec<Test> {
     tests
 }
 
-pub fn with_ucx() -> Vec<Test> {
+pub fn with_ucx() -> [Test; 2] {
     let needs = [PROBES, &[Need::Libcuda, Need::Lab("ucx"), Need::Lab("gpu")]].concat();
-    vec![
+    [
         Test::new("ucx::attach", &needs, ucx_attach),
         Test::new("ucx::launch", &needs, ucx_launch),
     ]

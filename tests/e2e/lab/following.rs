@@ -5,18 +5,17 @@ use support::{OldKernel, Test};
 use crate::host::{debuggers, first_call, forks, hooks};
 
 pub fn tests() -> Vec<Test> {
-    let topics = [
-        ("hooks", hooks::with_ucx()),
-        ("debuggers", vec![debuggers::backtrace()]),
-        ("first_call", vec![first_call::every_way_to_spawn()]),
-        ("forks", vec![forks::take_few_links()]),
+    let [attach, launch] = hooks::with_ucx().map(|test| test.under("hooks"));
+    let in_turn = first_call::each_way_in_turn().under("first_call");
+    let at_once = first_call::all_ways_at_once().under("first_call");
+    let tests = [
+        attach.on_old_kernel(OldKernel::Always),
+        in_turn.on_old_kernel(OldKernel::Always),
+        launch.only_in_full(),
+        debuggers::backtrace().under("debuggers").only_in_full(),
+        forks::take_few_links().under("forks").only_in_full(),
+        // On the old kernel a thread that waits at a gate blocks the links of its siblings.
+        at_once.on_old_kernel(OldKernel::Never).only_in_full(),
     ];
-    let in_both_guests = |test: Test| test.in_guest().on_old_kernel(OldKernel::Always);
-    let under =
-        |(topic, tests): (&'static str, Vec<Test>)| tests.into_iter().map(|it| it.under(topic));
-    topics
-        .into_iter()
-        .flat_map(under)
-        .map(in_both_guests)
-        .collect()
+    tests.map(Test::in_guest).into()
 }

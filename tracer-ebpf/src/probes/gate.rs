@@ -30,7 +30,8 @@ pub fn arrival(context: &ProbeContext) -> Option<(u32, u64)> {
     match cookie {
         gate::CONTEXT if result == 0 => None,
         gate::CONTEXT => Some((kind::GATE, result)),
-        gate::FORK | gate::EXEC => {
+        gate::EXEC => Some((kind::EXEC_GATE, 0)),
+        gate::FORK => {
             NEWBORN.remove(task::head(0)?.pid).ok()?;
             Some((kind::START_GATE, 0))
         }

@@ -53,8 +53,13 @@ type Schedule = unsafe extern "C" fn(u64, *mut bpf_task_work, *const c_void, Wor
 
 #[uprobe(sleepable)]
 pub fn task_work_gate(context: ProbeContext) -> u32 {
+    let tid = bpf_get_current_pid_tgid() as u32;
+    // One instruction can have two links, and the first has dealt with the thread.
+    // SAFETY: the field is copied at once, and any bytes are valid for it.
+    if unsafe { HELD.get(tid) }.is_some_and(|head| task::now() < head.time + GATE_NS) {
+        return 0;
+    }
     if let Some(head) = gate::arrival(&context).and_then(|(kind, value)| gate::enter(kind, value)) {
-        let tid = bpf_get_current_pid_tgid() as u32;
         if HELD.insert(tid, head, 0).is_err() || !schedule(tid.wrapping_mul(2)) {
             Wait::new(&head, GATE_NS).spin();
             let _ = HELD.remove(tid);

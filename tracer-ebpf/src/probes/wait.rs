@@ -20,8 +20,10 @@ use crate::{
 const ROUNDS: u32 = 1 << 23;
 /// The helper that yields takes a lock of the process's memory, which every new link needs too.
 const ROUNDS_TO_YIELD: u64 = 256;
-/// The states of a task that has or wants a CPU, and of one that a signal or a debugger has stopped.
+/// The states of a task that has or wants a CPU, that waits for a lock of the kernel or a disk, and
+/// that a signal or a debugger has stopped.
 const RUNNING: u32 = 0;
+const UNINTERRUPTIBLE: u32 = 0x2;
 const STOPPED_OR_TRACED: u32 = 0x4 | 0x8;
 
 /// Gives the thread of this event a ticket, which the tracer takes away to end its wait.
@@ -58,11 +60,12 @@ impl Wait {
         let (Some(state), now) = (Task(maps::load(shared::FOLLOWER)).state(), task::now()) else {
             return true;
         };
-        // A tracer that the job starves of CPU is worth waiting for.
-        if state == RUNNING {
+        let is_idle = maps::load(shared::IDLE) != 0;
+        // A tracer is worth waiting for if the job starves it, or a process whose lock it needs.
+        if state == RUNNING || (state & UNINTERRUPTIBLE != 0 && !is_idle) {
             maps::store(shared::ALIVE_AT, now);
         }
-        let patience = if state & STOPPED_OR_TRACED != 0 || maps::load(shared::IDLE) != 0 {
+        let patience = if state & STOPPED_OR_TRACED != 0 || is_idle {
             IDLE_NS
         } else {
             BLOCKED_NS

@@ -16,7 +16,7 @@ pub enum Gate {
     Fork,
     /// The entry of `execve`, where a child of `vfork` or `posix_spawn` still runs in its parent's memory.
     Exec,
-    /// The first instructions of the functions that make a child.
+    /// The first instructions of the functions that make a child, and the entry of `execve`.
     Parent,
 }
 
@@ -54,12 +54,15 @@ pub fn is_wanted(function: &str) -> bool {
         || PARENTS.iter().any(|(name, ..)| *name == function)
 }
 
-/// The gate that a child passes if it is made by the function with this terminated name.
+/// The gate that the function with this terminated name leads to.
 pub fn behind(name: &[u8]) -> Option<Gate> {
     match name.split(|byte| *byte == 0).next()? {
         b"fork" | b"_Fork" | b"forkpty" | b"daemon" => Some(Gate::Fork),
         b"vfork" | b"posix_spawn" | b"posix_spawnp" | b"pidfd_spawn" | b"pidfd_spawnp"
         | b"system" | b"popen" => Some(Gate::Exec),
+        b"execve" | b"execv" | b"execvp" | b"execvpe" | b"execl" | b"execlp" | b"execle" => {
+            Some(Gate::Exec)
+        }
         _ => None,
     }
 }
@@ -84,7 +87,9 @@ pub(super) fn find(
     if symbols.contains_key(ERRNO_FUNCTION) {
         let fork = address(BARE_FORK).or(address("fork"));
         places.extend(fork.map(|at| (Gate::Fork, at, gate::FORK)));
-        places.extend(address(EXECVE).map(|at| (Gate::Exec, at, gate::EXEC)));
+        for kind in [Gate::Exec, Gate::Parent] {
+            places.extend(address(EXECVE).map(|at| (kind, at, gate::EXEC)));
+        }
         for (name, count, cookie) in PARENTS {
             // Once a thread is in a function, it is too late for a probe on its return.
             let start = address(name).filter(|at| Some(*at) != fork);

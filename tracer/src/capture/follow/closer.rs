@@ -11,14 +11,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::classic_lock::ClassicLock;
+use super::{classic_lock::ClassicLock, take_priority};
 use crate::capture::kernel::{prober::Link, sys::Attach};
 
 pub const MAX_THREADS: usize = 64;
 pub const STACK_BYTES: usize = 64 << 10;
-/// Classic links are closed after this much calm, or beyond this number: each holds a descriptor.
+/// Classic links are closed after this much calm, or beyond a number.
 pub const CALM: Duration = Duration::from_secs(5);
+/// Where they are all that there is, a process has hundreds, and each holds a descriptor.
 const MAX_SLOW_BACKLOG: usize = 16_384;
+/// Elsewhere: what an ibtrace that is killed takes some seconds to close.
+const MAX_GATE_BACKLOG: usize = 64;
 
 #[derive(Default)]
 struct Quick {
@@ -39,6 +42,18 @@ pub struct Closer {
 
 fn locked(quick: &Mutex<Quick>) -> MutexGuard<'_, Quick> {
     quick.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A close holds locks that making a link needs, so it must not wait for a processor either.
+fn in_background(links: impl Iterator<Item = Link> + Send + 'static) -> Option<JoinHandle<()>> {
+    let close = || {
+        take_priority();
+        links.for_each(drop);
+    };
+    thread::Builder::new()
+        .stack_size(STACK_BYTES)
+        .spawn(close)
+        .ok()
 }
 
 impl Closer {
@@ -83,11 +98,15 @@ impl Closer {
     /// Begins to close a classic link, if one is due. Returns whether more may be due soon.
     pub fn close_one_slow(&mut self) -> bool {
         let is_calm = self.last_work.elapsed() >= CALM && !self.lock.is_claimed_by_another();
-        let is_due = is_calm || self.slow.len() > MAX_SLOW_BACKLOG;
+        let most = if self.claims_lock {
+            MAX_SLOW_BACKLOG
+        } else {
+            MAX_GATE_BACKLOG
+        };
+        let is_due = is_calm || self.slow.len() > most;
         let is_free = self.slow_close.as_ref().is_none_or(JoinHandle::is_finished);
         if let Some(link) = self.slow.pop_front_if(|_| is_due && is_free) {
-            let builder = thread::Builder::new().stack_size(STACK_BYTES);
-            self.slow_close = builder.spawn(|| drop(link)).ok();
+            self.slow_close = in_background([link].into_iter());
         }
         is_due && !self.slow.is_empty()
     }
@@ -103,11 +122,7 @@ impl Closer {
                 state.threads -= usize::from(link.is_none());
                 link
             };
-            let builder = thread::Builder::new().stack_size(STACK_BYTES);
-            if builder
-                .spawn(|| std::iter::from_fn(next).for_each(drop))
-                .is_err()
-            {
+            if in_background(std::iter::from_fn(next)).is_none() {
                 return;
             }
             state.threads += 1;

@@ -35,8 +35,23 @@ impl Follower {
         {
             return;
         }
-        // A probe in the debugger itself would take its breakpoints in the C library too.
-        for party in [pid].into_iter().chain(debugger) {
+        // A probe in the debugger, or in the shell that started it, would take its breakpoints in
+        // the C library too.
+        let launchers = debugger
+            .and_then(|pid| self.members.get(&pid))
+            .map(|it| &it.ancestors);
+        let is_plain = |pid: &&u32| {
+            self.members
+                .get(pid)
+                .is_some_and(|it| !it.image.has_libraries())
+        };
+        let launchers: Vec<_> = launchers
+            .into_iter()
+            .flatten()
+            .filter(is_plain)
+            .copied()
+            .collect();
+        for party in [pid].into_iter().chain(debugger).chain(launchers) {
             self.with_member(party, |follower, member| {
                 follower.leave_to_debugger(member, pid)
             });

@@ -26,6 +26,7 @@ impl Follower {
         let (pid, time) = (event.head.pid, clock::at(event.head.time));
         self.with_member(pid, |follower, member| match event.head.kind {
             kind::START_GATE => member.doubt = None,
+            kind::EXEC_GATE if member.borrows_memory => member.doubt = None,
             // These say nothing about whether it has waited.
             kind::DEBUGGED | kind::PAUSE => {}
             _ => follower.settle_doubt(member, true),
@@ -89,7 +90,7 @@ impl Follower {
                     member.scope.tid = member.pid();
                 }
                 let earlier = std::mem::take(&mut member.image);
-                member.skips_sockets = false;
+                (member.skips_sockets, member.borrows_memory) = (false, false);
                 // The look that an earlier exec called for may have come after this one too.
                 let shows_this = |seen: &Process| {
                     let now = || process::describe(seen.pid, member.scope.tid, Vec::new());
@@ -133,6 +134,7 @@ impl Follower {
                 }
                 let _ = self.probe(member);
             }
+            kind::EXEC_GATE => drop(self.gate_loader_in_root(member)),
             kind::PARENT_GATE => self.hold_parent(member, event),
             kind::GATE_EXPIRED => {
                 let outcome = self.cover(member);
@@ -152,7 +154,7 @@ impl Follower {
         }
         if matches!(
             event.head.kind,
-            kind::GATE | kind::START_GATE | kind::FIRST_CALL_GATE
+            kind::GATE | kind::START_GATE | kind::EXEC_GATE | kind::FIRST_CALL_GATE
         ) {
             let _ = self.waiting.remove(&Wire(Ticket::of(&event.head)));
         }
@@ -185,7 +187,11 @@ impl Follower {
             .next()
             .and_then(|module| module.mapping.path.rsplit('/').next());
         child.skips_sockets = program.is_some_and(|name| SHELLS.contains(&name));
-        // A child of vfork may only execute a program or exit.
+        // A child of vfork may only execute a program or exit. One of `clone` may do anything.
+        child.borrows_memory = borrows_memory;
+        if borrows_memory && child.image.has_libraries() {
+            child.doubt = Some(Race::in_borrowed_memory(time));
+        }
         child.image.placed.retain(|placed| {
             !(borrows_memory || (child.skips_sockets && placed.group.kind.sockets))
         });

@@ -135,6 +135,8 @@ pub struct Member {
     pub next_check: Option<(Instant, Duration)>,
     /// Set for a copy of a shell, whose sockets are not worth the links.
     pub skips_sockets: bool,
+    /// Set for a child that has yet to leave its parent's memory by an exec.
+    pub borrows_memory: bool,
     /// Whether its image is from an exec, and so not inherited.
     pub has_executed: bool,
     /// Whether the user named it, or any of its programs has had a `process` record.
@@ -156,6 +158,7 @@ impl Member {
             debuggee: None,
             next_check: None,
             skips_sockets: false,
+            borrows_memory: false,
             has_executed: false,
             is_known: false,
         }

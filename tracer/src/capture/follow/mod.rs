@@ -60,7 +60,10 @@ use super::{
     kernel::{LinkSide, Wire, sys, trials::Costs},
     surroundings::Glimpse,
 };
-use crate::trace::GapKind;
+use crate::{
+    host::view::{Root, path_of},
+    trace::GapKind,
+};
 
 /// The loader that the ABI names. Gating it ahead of an exec covers nearly every program.
 const SYSTEM_LOADER: &str = if cfg!(target_arch = "aarch64") {
@@ -295,13 +298,18 @@ impl Follower {
         let start = Instant::now();
         loop {
             self.release_parents();
+            self.linker.closer.close_one_slow();
             if start.elapsed() < MAX_SERVING {
                 queue.extend(std::iter::from_fn(|| {
                     bytemuck::try_pod_read_unaligned::<Life>(&self.lives.next()?).ok()
                 }));
             }
-            let is_birth =
-                |it: &Life| matches!(it.head.kind, kind::FORK | kind::VFORK | kind::START_GATE);
+            let is_birth = |it: &Life| {
+                matches!(
+                    it.head.kind,
+                    kind::FORK | kind::VFORK | kind::START_GATE | kind::EXEC_GATE
+                )
+            };
             self.linker.newborns_wait = queue.iter().any(is_birth);
             if let Some(event) = queue.remove(self.most_urgent(&queue)) {
                 self.linker.closer.postpone_slow();
@@ -388,6 +396,18 @@ impl Follower {
                 .linker
                 .gate(member, Gate::Loader, file, handle, SYSTEM_LOADER);
         }
+    }
+
+    /// It may have entered a container, and its next program would then bring another loader.
+    fn gate_loader_in_root(&mut self, member: &mut Member) -> Option<()> {
+        let root = Root::at(format!("/proc/{}/root", member.scope.tid).as_ref()).ok()?;
+        let found = root.find(SYSTEM_LOADER).ok()?;
+        let (file, handle) = self.surveyor.files.get(&path_of(&found)).ok()??;
+        (self
+            .linker
+            .gate(member, Gate::Loader, &file, &handle, SYSTEM_LOADER))
+        .map(drop)
+        .ok()
     }
 
     /// After events were lost, brings the members back in line with the kernel's table.

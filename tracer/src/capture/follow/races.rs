@@ -30,6 +30,14 @@ impl Race {
         }
     }
 
+    pub fn in_borrowed_memory(began: Time) -> Self {
+        let detail = "it ran in its parent's memory, where it has no probes; any calls that it made there are unknown";
+        Self {
+            began,
+            detail: detail.into(),
+        }
+    }
+
     /// Of a process that could run unchecked from `began` until now, if that can have hidden a call.
     fn since(began: Time, member: &Member, outcome: Result<(), Gone>) -> Option<Self> {
         let late = member.probed_after(began);

@@ -53,7 +53,7 @@ impl Surveyor {
             _ => return Err(Gone),
         };
         let mut known = std::mem::take(&mut member.image.examined);
-        let mut changed = false;
+        let (mut changed, mut lost_some) = (false, false);
         for mapping in mappings {
             let key = Image::key(&mapping);
             let module = match known.remove(&key) {
@@ -64,7 +64,10 @@ impl Surveyor {
                         module
                     }
                     // It was unmapped, or split by `mprotect`, since the list was read.
-                    Err(Gone) => continue,
+                    Err(Gone) => {
+                        lost_some = true;
+                        continue;
+                    }
                 },
             };
             member.image.examined.insert(key, module);
@@ -74,7 +77,8 @@ impl Surveyor {
             self.describe(member);
         }
         // A process that exits takes its mappings away while they are being opened.
-        if member.image.modules().next().is_none() {
+        let has_none = || !memory::code_mappings(member.scope.tid).is_ok_and(|it| !it.is_empty());
+        if member.image.modules().next().is_none() || (lost_some && has_none()) {
             Err(Gone)
         } else {
             Ok(())

@@ -22,8 +22,7 @@ use std::{
 use groups::Groups;
 use identity::Identity;
 pub use limits::finite;
-use root::Root;
-pub use root::{known, names_in, path_of};
+pub use root::{Root, known, names_in, path_of};
 
 use super::{
     clock,

@@ -62,7 +62,7 @@ impl Root {
         Ok(confined::open(&self.0, path, OFlag::O_PATH, within)?.into())
     }
 
-    fn find(&self, path: impl AsRef<Path>) -> io::Result<File> {
+    pub fn find(&self, path: impl AsRef<Path>) -> io::Result<File> {
         self.resolve(path.as_ref(), ResolveFlag::empty())
     }
 
