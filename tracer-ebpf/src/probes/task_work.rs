@@ -59,12 +59,12 @@ pub fn task_work_gate(context: ProbeContext) -> u32 {
     if unsafe { HELD.get(tid) }.is_some_and(|head| task::now() < head.time + GATE_NS) {
         return 0;
     }
-    if let Some(head) = gate::arrival(&context).and_then(|(kind, value)| gate::enter(kind, value)) {
-        if HELD.insert(tid, head, 0).is_err() || !schedule(tid.wrapping_mul(2)) {
-            Wait::new(&head, GATE_NS).spin();
-            let _ = HELD.remove(tid);
-            gate::leave(head);
-        }
+    if let Some(head) = gate::arrival(&context).and_then(|(kind, value)| gate::enter(kind, value))
+        && (HELD.insert(tid, head, 0).is_err() || !schedule(tid.wrapping_mul(2)))
+    {
+        Wait::new(&head, GATE_NS).spin();
+        let _ = HELD.remove(tid);
+        gate::leave(head);
     }
     0
 }

@@ -112,7 +112,8 @@ fn a_communicator_that_was_slow_to_make_is_still_one() {
         let mut begun = init.clone();
         begun["duration_ns"] = Value::Null;
         records.push(json!({"type": "stall", "time": init["time"], "pid": 100, "call": begun}));
-        rank.call("accept", json!({"sockfd": 3})).set("/repeats", 9);
+        rank.call("accept", json!({"sockfd": 3}))
+            .with(json!({"repeats": 9}));
         rank.script.records.push(init);
         rank.steps(3);
         match number {
