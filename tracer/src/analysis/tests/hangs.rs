@@ -110,8 +110,10 @@ fn a_communicator_that_was_slow_to_make_is_still_one() {
         let records = &mut rank.script.records;
         let init = records.pop().unwrap();
         let mut begun = init.clone();
-        begun["duration_ns"] = Value::Null;
-        records.push(json!({"type": "stall", "time": init["time"], "pid": 100, "call": begun}));
+        for unknown in ["/duration_ns", "/ret", "/args/comm"] {
+            *begun.pointer_mut(unknown).unwrap() = Value::Null;
+        }
+        records.push(json!({"type": "stall", "time": init["time"], "pid": 100, "call": begun, "waited_ns": 1}));
         rank.call("accept", json!({"sockfd": 3}))
             .with(json!({"repeats": 9}));
         rank.script.records.push(init);
