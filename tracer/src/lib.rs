@@ -23,7 +23,7 @@ use cli::{Cli, Command};
 use commands::exit;
 use ibtrace_analysis as analysis;
 use ibtrace_capture::{self as capture, host};
-use ibtrace_record::{catalog, trace};
+use ibtrace_record::{catalog, hash, trace};
 
 /// Runs the command line of this process.
 #[doc(hidden)]

@@ -11,6 +11,7 @@ use super::job::{self, STANDIN, TRACE, caller};
 pub fn tests() -> Vec<Test> {
     vec![
         Test::new("lines_come_while_the_job_runs", PROBES, lines),
+        Test::new("steady_work_is_folded", PROBES, folded),
         colour("colour_on_a_terminal", "", "", true),
         colour("no_color", "NO_COLOR=1", "", false),
         colour("no_colour_on_a_pipe", "", "2>&1 | cat", false),
@@ -37,6 +38,30 @@ fn lines(scratch: &Scratch) -> Result<()> {
         job.pid()
     ))?;
     tracer.wait_for_output("cuEventQuery(hEvent=0x10) = 600 CUDA_ERROR_NOT_READY")
+}
+
+fn folded(scratch: &Scratch) -> Result<()> {
+    const ROUND: usize = 100;
+    job::build(scratch)?;
+    let round = ["cuCtxSetCurrent 0x10"; ROUND];
+    let steps = [&[STANDIN, "wait"][..], &round, &["wait"], &round];
+    let mut steps = caller(&steps.concat());
+    let mut job = job::start(scratch, "job", steps.args(["ibv_alloc_pd 12"; 2]))?;
+    let mut tracer = job::attach(scratch, &job, &[])?;
+    job.send("\n")?;
+    // No later call brings the summary about.
+    tracer.wait_for_output(&format!("[pid {}] ... ", job.pid()))?;
+    job.wait()?;
+    let shown = tracer.wait()?.expect_code(1)?.stdout;
+    let counts = shown.split("] ... ").skip(1);
+    let counts = counts.filter_map(|rest| rest.split(' ').next()?.parse::<usize>().ok());
+    assert_eq!(counts.sum::<usize>(), 2 * ROUND - 1, "{shown}");
+    assert_eq!(shown.matches("] cuCtxSetCurrent(").count(), 1, "{shown}");
+    assert_eq!(shown.matches("] ibv_alloc_pd(").count(), 2, "{shown}");
+    assert!(shown.rfind("] ... ") < shown.find("+++ exited"), "{shown}");
+    let stored = job::trace(scratch)?.calls_to("cuCtxSetCurrent").len();
+    assert_eq!(stored, 2 * ROUND);
+    Ok(())
 }
 
 fn colour(name: &str, before: &'static str, after: &'static str, coloured: bool) -> Test {

@@ -123,7 +123,7 @@ fn pager(scratch: &Scratch) -> Result<()> {
     let mut job = job::start(scratch, "job", &mut busy(scratch, CALLS)?)?;
     let (pager, writer) = io::pipe()?;
     let streams = [writer.try_clone()?.into(), writer.into()];
-    let mut tracer = spawn(scratch, attaching(&job, &["-o", TRACE]), streams)?;
+    let mut tracer = spawn(scratch, attaching(&job, &["-v", "-o", TRACE]), streams)?;
     release(scratch, &mut tracer, &mut job)?;
     wait_for_text(scratch, TRACE, "ENOMEM")?;
     assert!(is_standin_probed(job.pid())?);
@@ -145,7 +145,7 @@ fn ctrl_s(scratch: &Scratch) -> Result<()> {
     let mut job = job::start(scratch, "job", &mut busy(scratch, FLOOD)?)?;
     let script = format!(
         r#"echo waiting; read -r line
-        NO_COLOR=1 exec "$IBTRACE" --budget=off -o {TRACE} --ready-file=ready -p {}"#,
+        NO_COLOR=1 exec "$IBTRACE" -v --budget=off -o {TRACE} --ready-file=ready -p {}"#,
         job.pid()
     );
     let mut terminal = job::start(scratch, "terminal", &mut job::on_terminal(&script))?;
@@ -180,7 +180,7 @@ fn ctrl_s(scratch: &Scratch) -> Result<()> {
 fn standard_error(scratch: &Scratch) -> Result<()> {
     let (reader, writer) = io::pipe()?;
     let shared = writer.try_clone()?;
-    let tracer = job::traced(&["--budget=off"], &busy(scratch, CALLS)?);
+    let tracer = job::traced(&["-v", "--budget=off"], &busy(scratch, CALLS)?);
     let output = File::create(scratch.path("job.stdout"))?;
     let mut tracer = spawn(scratch, tracer, [output.into(), writer.into()])?;
     tracer.send("\n")?;

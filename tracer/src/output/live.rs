@@ -151,7 +151,7 @@ fn shortened(text: &str) -> String {
 }
 
 /// The time of day in UTC, to the microsecond.
-fn clock_time(time: Time) -> String {
+pub fn clock_time(time: Time) -> String {
     let (seconds, micros) = (time.0 / 1_000_000_000, time.0 / 1000 % 1_000_000);
     format!(
         "{:02}:{:02}:{:02}.{micros:06}",

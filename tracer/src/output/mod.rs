@@ -13,6 +13,7 @@ pub mod ring;
 pub mod rules;
 pub mod skips;
 pub mod spool;
+pub mod steady;
 pub mod store;
 pub mod terminal;
 mod threads;

@@ -1,5 +1,6 @@
 //! `ibtrace -- COMMAND`, and the tracing of running processes.
 
+mod beat;
 mod choices;
 mod files;
 mod jobs;
@@ -320,7 +321,8 @@ impl<'a> Tracing<'a> {
                     let now = capture.catch_up(|records| sinks.take(records));
                     patrol.tick(capture, sinks, now);
                     sinks.tick(now, capture.oldest_in_flight(now));
-                    tick.as_mut().reset(patrol.due);
+                    let due = sinks.due().map_or(patrol.due, |due| patrol.due.min(due.into()));
+                    tick.as_mut().reset(due);
                 }
                 records = capture.next() => sinks.take(records),
             }

@@ -48,6 +48,9 @@ pub struct Trace {
     /// Print only the report, with no live view
     #[arg(short, long)]
     pub quiet: bool,
+    /// Show every call in the live view; otherwise repeated work is folded into a summary a second
+    #[arg(short, long)]
+    pub verbose: bool,
     /// Stop tracing after this long, as in 30s or 5m; the job keeps running
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub duration: Option<Duration>,

@@ -121,9 +121,15 @@ impl Sinks {
         }
     }
 
+    /// When `tick` is to be called at the latest.
+    pub fn due(&self) -> Option<Instant> {
+        self.view.as_ref().map(|view| view.beat.due)
+    }
+
     /// Called at least once a second. Reports on the jobs that have ended, and tells collectors of
     /// findings and of what no record holds.
     pub fn tick(&mut self, now: Time, oldest_in_flight: Option<Duration>) {
+        self.view.iter_mut().for_each(|view| view.tick(now));
         // An output may have failed or caught up since its last record.
         self.store(|file| file.take(&[]));
         self.show_and_analyse(Vec::new());
@@ -284,7 +290,9 @@ impl Sinks {
                     } else {
                         exiting
                     };
-                    view.add_text(&record, rank);
+                    let job = record.pid().and_then(|pid| self.jobs.id_of(pid));
+                    let job = job.and_then(|id| self.jobs.get(id)?.name());
+                    view.add_text(&record, job, rank);
                 }
             }
             if let Some((exports, record)) = self.exports.as_mut().zip(exported) {

@@ -1,8 +1,8 @@
-//! What a live run shows: a line for each record, as text or JSON, and then the report.
+//! What a live run shows: its records, as text or JSON, and then the report.
 
 use std::{io, mem, time::Duration};
 
-use super::Trace;
+use super::{Trace, beat::Beat};
 use crate::{
     analysis::{Report, words::counted},
     host::clock,
@@ -11,10 +11,13 @@ use crate::{
         live, report,
         skips::Skips,
         spool::{Room, Spool},
+        steady::Steady,
         terminal::{self, Painter, Stream, UNSURE},
     },
-    trace::Record,
+    trace::{Record, Time},
 };
+
+const SUMMARY_EVERY: Duration = Duration::from_secs(1);
 
 pub struct View {
     stream: Stream,
@@ -27,6 +30,9 @@ pub struct View {
     room: Room,
     lines: Vec<u8>,
     skips: Skips,
+    /// `None` where each call is shown.
+    steady: Option<Steady>,
+    pub beat: Beat,
 }
 
 impl View {
@@ -42,6 +48,8 @@ impl View {
             room: Room::Everything,
             lines: Vec::new(),
             skips: Skips::default(),
+            steady: (!options.verbose).then(Steady::default),
+            beat: Beat::new(SUMMARY_EVERY),
         })
     }
 
@@ -83,8 +91,19 @@ impl View {
         }
     }
 
-    /// `rank` is that of the record's process.
-    pub fn add_text(&mut self, record: &Record, rank: Option<u32>) {
+    /// `job` and `rank` are those of the record's process.
+    pub fn add_text(&mut self, record: &Record, job: Option<&str>, rank: Option<u32>) {
+        if let Some(steady) = &mut self.steady {
+            match record {
+                _ if steady.fold(record, job, rank) => return,
+                Record::Exit(exit) if steady.holds(exit.pid) => self.summarise(exit.time),
+                Record::End(end) => {
+                    self.room = Room::Everything;
+                    self.summarise(end.time);
+                }
+                _ => {}
+            }
+        }
         // A reading has hundreds of these, and the report has its gist.
         if !matches!(
             record,
@@ -94,6 +113,22 @@ impl View {
         {
             self.state_loss();
             self.lines.extend(line.bytes());
+        }
+    }
+
+    /// The view has had the records of all that happened until `now`.
+    pub fn tick(&mut self, now: Time) {
+        if self.beat.has_come() {
+            self.begin_batch();
+            self.summarise(now);
+        }
+    }
+
+    /// While the reader is behind, the counts grow instead.
+    fn summarise(&mut self, now: Time) {
+        if let Some(steady) = (self.steady.as_mut()).filter(|_| self.room == Room::Everything) {
+            let lines = steady.take_lines(now, self.painter);
+            self.lines.extend(lines.bytes());
         }
     }
 
