@@ -12,7 +12,7 @@ const LAYERS: [&[&str]; 9] = [
     &["rules"],
     &["engine"],
     &["report"],
-    &["", "dumps", "exported"],
+    &["", "dumps", "exported", "paces"],
     &["diff", "jobs"],
 ];
 

@@ -16,6 +16,7 @@ mod layer_tests;
 #[cfg(test)]
 mod log_tests;
 mod model;
+pub mod paces;
 #[cfg(test)]
 mod redaction_tests;
 mod report;

@@ -233,6 +233,11 @@ fn traced(view: &JobView, blockers: &Blockers, log: &JobLog, root: &Root) -> Fin
         .filter(|_| diagnosis.blame != Blame::Unknown)
         .collect();
     let mut steps = divergence.rows();
+    // What only slows the job need not lie at any call.
+    if told.level == CausalLevel::Silent && told.call().is_none() && told.symptom.missing.is_none()
+    {
+        steps.clear();
+    }
     if !diagnosis.absent.is_empty() {
         let untraced = |rank: &u32| Who {
             rank: Some(*rank),

@@ -239,6 +239,11 @@ impl Communicator {
         self.issued.get(&lane).copied().unwrap_or(0)
     }
 
+    /// Those in which it has issued anything.
+    pub fn lanes(&self) -> impl Iterator<Item = Lane> {
+        self.issued.keys().copied()
+    }
+
     pub fn in_lane(&self, lane: Lane) -> impl DoubleEndedIterator<Item = &Operation> {
         let all = self.window.iter();
         all.filter(move |operation| operation.lane() == lane)

@@ -68,7 +68,10 @@ pub struct Communicators {
     /// The first communicator that each thread's call in progress is making.
     making: HashMap<u32, Id>,
     next: Id,
-    turn: u64,
+    /// The latest turn, and the operations and bytes of all turns. The bytes may wrap around.
+    pub turn: u64,
+    pub operations: u64,
+    pub bytes: u64,
 }
 
 fn signed(call: &Call, name: &str) -> Option<i64> {
@@ -465,6 +468,8 @@ impl Communicators {
             self.last_launch = self.last_launch.max(Some(operation.time));
             (communicator.is_ready, communicator.busy_with) = (true, None);
             streams.launch(operation.stream, id, self.turn);
+            self.operations += 1;
+            self.bytes = self.bytes.wrapping_add(operation.bytes());
             communicator.launch(operation, self.turn);
             let target = WaitTarget::Work {
                 of: id,

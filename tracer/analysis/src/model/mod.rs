@@ -14,7 +14,9 @@ pub mod graphs;
 pub mod lives;
 pub mod objects;
 pub mod operation;
+pub mod pace;
 pub mod process;
+pub mod profiles;
 pub mod progress;
 pub mod queue_pair;
 pub mod reading;
@@ -149,6 +151,7 @@ impl Job {
                 self.roster_changes += 1;
             }
             Record::Socket(socket) => self.process(socket.pid).reading.add_socket(socket),
+            Record::Profile(profile) => self.process(profile.pid).profiles.add(profile),
             Record::Omitted(omitted) => {
                 let process = self.process(omitted.pid);
                 process.overwritten = process.overwritten.max(Some(omitted.time));

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, rc::Rc, time::Duration};
 use super::{
     communicator::Id,
     communicators::{Communicators, WaitTarget},
+    pace::Pace,
     streams::Streams,
 };
 use crate::{
@@ -70,6 +71,7 @@ pub struct Ended {
 pub struct Work {
     pub communicators: Communicators,
     pub streams: Streams,
+    pub pace: Pace,
     /// What the process was waiting for when it aborted a communicator, or NCCL gave up. An abort
     /// ends the GPU's kernels, so what seems to complete after it has not.
     pub given_up: Option<Ended>,
@@ -206,6 +208,7 @@ impl Work {
             Family::Cuda => self.communicators.follow_graphs(call),
             _ => {}
         }
+        (self.pace).add(call, &wait.targets, &self.communicators, &self.streams);
         let is_report = call.args.contains_key("asyncError");
         if is_activity(call) {
             self.last_active = self.last_active.max(call.end());

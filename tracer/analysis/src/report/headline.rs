@@ -12,7 +12,6 @@ use crate::{
 
 const READ_THE_LOG: &str = "give `ibtrace explain` the job's own log beside the trace";
 pub const LOOK_AGAIN: &str = "take a snapshot of every host in a minute, and explain all files together; or trace the job from its start";
-pub const FIND_THE_DELAY: &str = "unless that rank is meant to do more, see where it spends its time with `sudo ibtrace snapshot --threads -p PID`";
 const FROM_THE_START: &str = "trace the job from its start: `sudo ibtrace -o FILE -- COMMAND`";
 
 #[derive(Debug, Serialize)]

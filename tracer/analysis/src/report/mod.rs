@@ -187,11 +187,6 @@ impl Report {
             let gap = || format!("no fault found in {seen}, but {open}");
             completion::doubt(&view, &seen).or_else(|| has_gap.then(gap))
         };
-        let slow = (doubt.is_none() && findings.is_empty())
-            .then(|| traffic::bottleneck(&view))
-            .flatten();
-        let doubt =
-            doubt.or_else(|| Some(format!("no fault found in {seen}, but {}", slow.as_ref()?)));
         let found = counted(findings.len() as u64, "finding");
         let (verdict, summary) = match doubt {
             _ if !findings.is_empty() => (Verdict::Diverged, format!("{found} from {seen}")),
@@ -200,11 +195,8 @@ impl Report {
         };
         let is_open = findings.iter().all(|it| it.ranks.is_empty());
         let readings = is_open.then(|| standstill::notes(&view, &blockers.stale));
-        let next_step = match () {
-            _ if slow.is_some() => Some(headline::FIND_THE_DELAY),
-            _ if standstill::is_still(&view) && read > 0 => Some(headline::LOOK_AGAIN),
-            _ => None,
-        };
+        let is_still = standstill::is_still(&view) && read > 0;
+        let next_step = is_still.then_some(headline::LOOK_AGAIN);
         Report {
             job: None,
             headline: Headline::of(job, (verdict, &summary), &findings, &gaps, next_step),
@@ -212,6 +204,7 @@ impl Report {
             summary,
             notes: [
                 notes::collect(&view, verdict),
+                crate::rules::slow_rank::notes(&view),
                 readings.unwrap_or_default(),
                 asides,
                 log_notes,

@@ -2,7 +2,7 @@
 //!
 //! A call of NCCL only enqueues, so nothing here is the time that a collective took.
 
-use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use serde::Serialize;
 
@@ -19,10 +19,6 @@ use crate::{
 const USUALLY: f64 = 0.75;
 const MIN_COMPARED: usize = 10;
 const MIN_LAG_NS: u64 = 1_000_000;
-/// A job is not called healthy if one rank's lags of this length, which a scheduler's delays do not
-/// reach, take this share of its time.
-const LONG_LAG: Duration = Duration::from_millis(50);
-const MOST: f64 = 0.5;
 
 #[derive(Debug, Serialize)]
 pub struct Traffic {
@@ -186,38 +182,5 @@ fn latecomer(view: &JobView, arrivals: &[Arrival]) -> Option<Latecomer> {
         times,
         of,
         lag_ns,
-    })
-}
-
-/// A rank for which the others wait again and again, and for most of the time, in words. Enqueues
-/// do not show that it is at fault.
-pub fn bottleneck(view: &JobView) -> Option<String> {
-    let groups = view.hang.groups.iter();
-    let mut hosts = groups.flat_map(|(_, group)| by_host(view, group));
-    hosts.find_map(|arrivals| {
-        let mut waits = BTreeMap::<usize, Vec<f64>>::new();
-        for [previous, last] in arrivals.array_windows() {
-            // A CPU that runs ahead of its GPU waits for nobody.
-            let before = last.before.filter(|it| *it > previous.time);
-            let lag = before
-                .map(|it| last.time.since(it))
-                .filter(|it| *it >= LONG_LAG);
-            waits
-                .entry(last.index)
-                .or_default()
-                .extend(lag.map(|it| it.as_secs_f64()));
-        }
-        let span = arrivals.last()?.time.since(arrivals.first()?.time);
-        waits.into_iter().find_map(|(index, lags)| {
-            let share = lags.iter().sum::<f64>() / span.as_secs_f64();
-            (lags.len() >= MIN_COMPARED && share >= MOST).then(|| {
-                let (who, percent) = (&view.who[index], share.min(1.0) * 100.0);
-                format!(
-                    "{} on {} kept the others waiting for {percent:.0}% of the time",
-                    who.short(),
-                    who.host
-                )
-            })
-        })
     })
 }

@@ -43,6 +43,7 @@ mod reference;
 mod rendezvous_address;
 mod roce_missing_grh;
 mod shm_exhausted;
+pub(crate) mod slow_rank;
 mod socket_fallback;
 mod stale_unique_id;
 mod straggler_rank;
@@ -55,7 +56,12 @@ pub use crate::diagnosis::{Rule, Tested};
 
 /// Whether a job runs on with this fault, only more slowly.
 pub(crate) fn only_slows(rule: &Rule) -> bool {
-    [gdr_disabled::RULE.id, socket_fallback::RULE.id].contains(&rule.id)
+    [
+        gdr_disabled::RULE.id,
+        slow_rank::RULE.id,
+        socket_fallback::RULE.id,
+    ]
+    .contains(&rule.id)
 }
 
 /// What the file of a rule needs.
@@ -163,6 +169,7 @@ register![
     // 10. What only slows the job, and last what fits any failure.
     socket_fallback,
     gdr_disabled,
+    slow_rank,
     unexplained,
 ];
 

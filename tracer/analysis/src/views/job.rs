@@ -11,6 +11,7 @@ use super::{
     ending::Roster,
     hang::Hang,
     pairing::{self, End, Pairing},
+    slow::{self, Lateness},
 };
 use crate::{
     model::{
@@ -35,6 +36,7 @@ pub struct JobView<'a> {
     /// The traces of ranks come from more than one host.
     pub several_hosts: bool,
     drivers: OnceCell<BTreeMap<[String; 3], Vec<usize>>>,
+    late_ranks: OnceCell<Vec<Lateness>>,
     listeners: OnceCell<BTreeMap<u16, (usize, SocketAddr)>>,
 }
 
@@ -61,6 +63,7 @@ impl<'a> JobView<'a> {
             hang: Hang::default(),
             holders,
             drivers: OnceCell::new(),
+            late_ranks: OnceCell::new(),
             listeners: OnceCell::new(),
             pairing: Pairing::new(job, &members),
             several_hosts: hosts.any(|host| Some(host) != first),
@@ -197,6 +200,10 @@ impl<'a> JobView<'a> {
             .as_ref()
             .is_some_and(|exit| exit.status.is_dismissal());
         end.is_some() && !was_stopped && peer.process.standing_failures().next().is_none()
+    }
+
+    pub fn late_ranks(&self) -> &[Lateness] {
+        self.late_ranks.get_or_init(|| slow::late_ranks(self))
     }
 
     /// The first process that listens on a port, and the address that it is bound to.

@@ -10,6 +10,7 @@ pub mod log;
 pub mod pairing;
 pub mod ranks;
 pub mod site;
+pub mod slow;
 pub mod unread_hosts;
 
 pub use job::JobView;

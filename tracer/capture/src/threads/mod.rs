@@ -4,6 +4,7 @@
 //! on a thread that can be left behind, and publishes what it has after every step.
 
 mod calls;
+mod profiler;
 mod reading;
 mod sampler;
 mod sockets;
@@ -14,6 +15,8 @@ use std::{
     sync::{Arc, Mutex, PoisonError, atomic::AtomicUsize},
     time::{Duration, Instant},
 };
+
+pub use profiler::Profiler;
 
 use crate::{
     host::{clock, timeout::Pending},

@@ -48,6 +48,11 @@ impl Task {
         self.schedule(2)
     }
 
+    /// The nanoseconds for which it has run, and waited for a CPU.
+    pub fn cpu_times(self) -> Option<(u64, u64)> {
+        Some((self.schedule(0)?, self.schedule(1).unwrap_or(0)))
+    }
+
     /// A kernel that keeps no such statistics prints zeros.
     fn schedule(self, column: usize) -> Option<u64> {
         let number = self

@@ -10,6 +10,8 @@ mod gap;
 pub mod log;
 mod named;
 mod omitted;
+pub mod profile;
+pub mod python;
 pub mod reader;
 pub mod redact;
 pub mod secrets;
@@ -60,6 +62,7 @@ pub enum Record {
     Thread(threads::Thread),
     Socket(threads::Socket),
     Communicator(Box<communicator::CommunicatorState>),
+    Profile(profile::Profile),
     Omitted(Omitted),
     Exit(Exit),
     Gap(Gap),
@@ -95,6 +98,7 @@ impl Record {
             Self::Thread(it) => it.time,
             Self::Socket(it) => it.time,
             Self::Communicator(it) => it.time,
+            Self::Profile(it) => it.time,
             Self::Omitted(it) => it.time,
             Self::Exit(it) => it.time,
             Self::Gap(it) => it.time,
@@ -122,6 +126,7 @@ impl Record {
             Self::Thread(it) => it.pid,
             Self::Socket(it) => it.pid,
             Self::Communicator(it) => it.pid,
+            Self::Profile(it) => it.pid,
             Self::Omitted(it) => it.pid,
             Self::Exit(it) => it.pid,
             Self::Gap(it) => it.pid?,

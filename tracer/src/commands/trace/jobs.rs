@@ -11,7 +11,7 @@ use crate::{
         diff::Recording,
         jobs::{Id, Sink},
     },
-    capture::Capture,
+    capture::{Capture, threads::Profiler},
     commands::export::Watch,
     trace::{Record, Time},
 };
@@ -78,6 +78,7 @@ pub struct Patrol {
     /// The turnover of jobs at the last reading of the host, unless there has been a stall since.
     read_at: Option<u64>,
     next_reading: Instant,
+    profiler: Profiler,
 }
 
 impl Patrol {
@@ -88,6 +89,7 @@ impl Patrol {
             stalls: BTreeMap::new(),
             read_at: Some(0),
             next_reading: Instant::now(),
+            profiler: Profiler::default(),
         }
     }
 
@@ -101,6 +103,10 @@ impl Patrol {
         }
         sinks.take(stalled.remove(&None).unwrap_or_default());
         self.read_host(capture, sinks);
+        let jobs = sinks.jobs.ids().into_iter();
+        let jobs = jobs.filter_map(|id| sinks.jobs.get(id));
+        let at_work = jobs.flat_map(|job| job.sink.analysis.at_work(now));
+        sinks.take(self.profiler.sample(at_work.collect()));
 
         self.stalls.retain(|id, _| sinks.jobs.get(*id).is_some());
         self.due = Instant::now() + LONGEST_TICK;

@@ -106,6 +106,7 @@ impl Process {
                 let key = format!("{:?} {:?}", state.comm, state.id);
                 self.communicators.put(key, line);
             }
+            Record::Profile(_) => {}
             Record::Exit(exit) => {
                 self.matters |= exit.status.is_crash();
                 self.identity.push(line.clone());

@@ -1,23 +1,15 @@
 //! Finds the job's own code in a thread's stack, and puts a stack into a line.
 
-use crate::trace::threads::{PythonFrame, Thread};
+use crate::trace::{
+    python::{own_frame, since_fork},
+    threads::{PythonFrame, Thread},
+};
 
 const MAX_FRAMES: usize = 3;
 
 /// Its Python frames, without those that a forked worker has inherited from its parent.
 pub fn python(thread: &Thread) -> &[PythonFrame] {
-    let is_start = |it: &PythonFrame| {
-        it.function == "_bootstrap" && it.file.ends_with("/multiprocessing/process.py")
-    };
-    let start = thread.python.iter().position(is_start);
-    &thread.python[..start.unwrap_or(thread.python.len())]
-}
-
-/// Whether a file is of Python's own library.
-pub fn is_standard(file: &str) -> bool {
-    file.starts_with("<frozen")
-        || (file.contains("/lib/python") || file.contains("/lib64/python"))
-            && !file.contains("-packages/")
+    since_fork(&thread.python)
 }
 
 /// Whether a native function with this in its name was called since Python code last ran.
@@ -27,27 +19,15 @@ pub fn is_in(thread: &Thread, part: &str) -> bool {
     names.any(|name| name.split('(').next().is_some_and(|it| it.contains(part)))
 }
 
-/// The place of the innermost Python frame that is the job's own. A job may itself be installed as a
-/// package, and PyTorch may lie anywhere.
-fn own_frame(thread: &Thread) -> Option<usize> {
-    let folder =
-        |frame: &'_ PythonFrame| frame.file.rfind('/').map(|at| frame.file[..at].to_owned());
-    let script = folder(thread.python.last()?);
-    let distance = |frame: &PythonFrame| {
-        let file = frame.file.as_str();
-        let is_installed = file.contains("-packages/");
-        let is_pytorch = file.contains("/torch/") && (is_installed || folder(frame) != script);
-        (!is_pytorch && !is_standard(file)).then_some(is_installed)
-    };
-    let frames = python(thread).iter().enumerate();
-    let own = frames.filter_map(|(at, frame)| Some((distance(frame)?, at)));
-    Some(own.min()?.1)
+/// `` `load_batch` (train.py:22) ``.
+pub fn function(frame: &PythonFrame) -> String {
+    format!("`{}` ({})", frame.function, location(frame))
 }
 
 /// The innermost function of the job's own code, and where that is written.
 pub fn own_function(thread: &Thread) -> Option<String> {
-    if let Some(frame) = own_frame(thread).map(|at| &thread.python[at]) {
-        return Some(format!("`{}` ({})", frame.function, location(frame)));
+    if let Some(frame) = own_frame(&thread.python).map(|at| &thread.python[at]) {
+        return Some(function(frame));
     }
     // The program of a Python thread is only the interpreter.
     let native = thread.stack.iter().filter(|_| thread.python.is_empty());
@@ -83,7 +63,7 @@ fn short_name(name: &str) -> Option<&str> {
 pub fn stack(thread: &Thread) -> Option<String> {
     let line = |frame: &PythonFrame| format!("{} ({})", frame.function, location(frame));
     let mut frames: Vec<_> = thread.python.iter().take(MAX_FRAMES).map(line).collect();
-    if let Some(own) = own_frame(thread).filter(|own| *own >= MAX_FRAMES) {
+    if let Some(own) = own_frame(&thread.python).filter(|own| *own >= MAX_FRAMES) {
         frames.extend((own > MAX_FRAMES).then(|| "...".into()));
         frames.push(line(&thread.python[own]));
     }

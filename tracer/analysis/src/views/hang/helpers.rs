@@ -100,7 +100,8 @@ impl<'a> Trail<'a> {
 }
 
 fn is_plumbing(frame: &PythonFrame) -> bool {
-    frames::is_standard(&frame.file) && PLUMBING.iter().any(|it| frame.file.contains(it))
+    crate::trace::python::is_standard(&frame.file)
+        && PLUMBING.iter().any(|it| frame.file.contains(it))
 }
 
 /// The frames by which a thread waits for another, and the one that called them.

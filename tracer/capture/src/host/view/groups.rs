@@ -1,6 +1,9 @@
 //! What a process's control groups say: who started it, and how much of an RDMA device it may use.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use crate::trace::environment::{Launcher, RdmaQuota};
 
@@ -50,10 +53,10 @@ impl Groups {
         )
     }
 
-    /// From the hierarchies under `mount`. With `sees_all` false, there are groups above its top.
-    pub fn rdma_quotas(&self, mount: &Path, sees_all: bool) -> Option<Vec<RdmaQuota>> {
-        let (top, path) = match self.path("rdma") {
-            Some(path) => (mount.join("rdma"), path),
+    /// The top of the hierarchy under `mount` that has `controller`, and its own group there.
+    fn folders(&self, mount: &Path, controller: &str) -> Option<(PathBuf, PathBuf)> {
+        let (top, path) = match self.path(controller) {
+            Some(path) => (mount.join(controller), path),
             None if mount.join("unified").is_dir() => (mount.join("unified"), self.path("")?),
             None => (mount.into(), self.path("")?),
         };
@@ -61,6 +64,27 @@ impl Groups {
             return None;
         }
         let own = top.join(path.trim_start_matches('/'));
+        Some((top, own))
+    }
+
+    /// For how long CPU quotas have throttled its group and those above it.
+    pub fn throttled_ns(&self, mount: &Path) -> Option<u64> {
+        let (top, own) = self.folders(mount, "cpu")?;
+        let folders = own.ancestors().take_while(|up| up.starts_with(&top));
+        let times = folders.filter_map(|folder| {
+            let stat = fs::read_to_string(folder.join("cpu.stat")).ok()?;
+            stat.lines().find_map(|line| match line.split_once(' ')? {
+                ("throttled_usec", micros) => micros.parse::<u64>().ok()?.checked_mul(1000),
+                ("throttled_time", nanos) => nanos.parse().ok(),
+                _ => None,
+            })
+        });
+        times.reduce(u64::saturating_add)
+    }
+
+    /// From the hierarchies under `mount`. With `sees_all` false, there are groups above its top.
+    pub fn rdma_quotas(&self, mount: &Path, sees_all: bool) -> Option<Vec<RdmaQuota>> {
+        let (top, own) = self.folders(mount, "rdma")?;
         let mut quotas = Vec::new();
         for folder in own.ancestors().take_while(|up| up.starts_with(&top)) {
             let limits = super::known(fs::read_to_string(folder.join("rdma.max")))?;

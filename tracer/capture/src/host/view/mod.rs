@@ -4,7 +4,7 @@
 //! What lies in files is read through it afterwards, on threads that may be left behind.
 
 mod access;
-pub(super) mod groups;
+pub(crate) mod groups;
 pub(super) mod identity;
 
 pub(super) mod nccl_conf;

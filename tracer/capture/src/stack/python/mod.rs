@@ -97,6 +97,40 @@ pub fn read<'a>(space: &AddressSpace, threads: impl Iterator<Item = (u32, &'a mu
     }
 }
 
+/// Reads the stack of one thread again and again.
+pub struct Follower {
+    python: Interpreter,
+    state: u64,
+    readings: u32,
+}
+
+impl Follower {
+    /// A code object's address may go to another, so what is known of them is forgotten this often.
+    const READINGS: u32 = 256;
+
+    /// `id` is that which the thread has in its own namespace.
+    pub fn of(space: &AddressSpace, id: u32) -> Option<Self> {
+        let python = Interpreter::find(space)??;
+        let mut states = python.states().into_iter();
+        let state = states.find(|state| python.ids(*state).any(|own| own == id))?;
+        Some(Self {
+            python,
+            state,
+            readings: 0,
+        })
+    }
+
+    /// As far as two readings agree on it, the nearest frame first.
+    pub fn stack(&mut self) -> Option<Vec<PythonFrame>> {
+        self.readings = (self.readings + 1) % Self::READINGS;
+        if self.readings == 0 {
+            self.python.codes.clear();
+            self.python.code_bytes = 0;
+        }
+        Some(self.python.steady_stack(self.state).0).filter(|frames| !frames.is_empty())
+    }
+}
+
 impl Interpreter {
     /// `None` where there is no CPython, and `Some(None)` for one that cannot be read.
     fn find(space: &AddressSpace) -> Option<Option<Self>> {

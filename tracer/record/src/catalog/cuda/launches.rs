@@ -54,8 +54,9 @@ pub static CALLS: &[Signature] = &[
     launch("cuMemcpyPeerAsync", &[ptr("dstDevice"), ptr("dstContext"), ptr("srcDevice"), ptr("srcContext"), BYTES, STREAM]).asynchronous(),
     copy("cuMemcpyHtoD", &[ptr("dstDevice"), ptr("srcHost"), BYTES]),
     copy("cuMemcpyHtoDAsync", &[ptr("dstDevice"), ptr("srcHost"), BYTES, STREAM]).asynchronous(),
-    copy("cuMemcpyDtoH", &[ptr("dstHost"), ptr("srcDevice"), BYTES]),
-    copy("cuMemcpyDtoHAsync", &[ptr("dstHost"), ptr("srcDevice"), BYTES, STREAM]).asynchronous(),
+    // These are always traced: they are few, and `tensor.cpu()` waits for collectives in them.
+    copy("cuMemcpyDtoH", &[ptr("dstHost"), ptr("srcDevice"), BYTES]).only_with(Tier::Always),
+    copy("cuMemcpyDtoHAsync", &[ptr("dstHost"), ptr("srcDevice"), BYTES, STREAM]).only_with(Tier::Always).asynchronous(),
     copy("cuMemcpyDtoD", &[ptr("dstDevice"), ptr("srcDevice"), BYTES]),
     copy("cuMemcpyDtoDAsync", &[ptr("dstDevice"), ptr("srcDevice"), BYTES, STREAM]).asynchronous(),
 ];

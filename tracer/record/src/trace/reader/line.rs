@@ -51,6 +51,7 @@ fn of_type<'de, D: Deserializer<'de>>(kind: &str, fields: D) -> Result<Line, D::
         "thread" => Thread,
         "socket" => Socket,
         "communicator" => Communicator,
+        "profile" => Profile,
         "omitted" => Omitted,
         "exit" => Exit,
         "gap" => Gap,

@@ -1,6 +1,6 @@
 //! Findings for collectors while the job still runs, and their resolutions.
 //!
-//! A report is derived only after something bad has been recorded, or while a finding is open. A healthy
+//! A report is derived only after something bad has been recorded, or while ranks work or a finding is open. A healthy
 //! job fails at things too and then does without them, so a finding must stand for a while before it is sent.
 
 #[cfg(test)]
@@ -132,6 +132,8 @@ impl Watch {
                 // Even a good end can show a fault, as when the data went over TCP.
                 Record::Exit(_) => true,
                 Record::Completion(_) | Record::Stall(_) | Record::Thread(_) => true,
+                // A job that is at work may be slow.
+                Record::Profile(_) => true,
                 _ => false,
             };
     }

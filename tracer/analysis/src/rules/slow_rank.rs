@@ -1,0 +1,141 @@
+//! `slow-rank`: the job goes on, but the others keep waiting for one rank or host.
+
+use super::prelude::*;
+use crate::views::slow::{
+    Lateness, Pattern,
+    cause::{self, Cause},
+};
+
+pub static RULE: Rule = Rule {
+    id: "slow-rank",
+    summary: "The others keep waiting for one rank or host, and the job is slower for it.",
+    evidence: "Among ranks that do the same work, it waits least for collectives, step after step. The difference is at least 5% of the time, and a second in all.",
+    look_alikes: "Uneven work that moves between ranks; the stages of a pipeline; a checkpoint; a CPU that is late while its GPU still has work queued; `gpu-throttled`; `lossy-link`, which slows all ranks alike.",
+    scope: Scope::Job,
+    action: Action::Investigate,
+    tested: Tested::StandIn,
+    fixes: &[Fix::Any(
+        "find what that rank does that the others do not; if the delay stays with the host when the ranks are shuffled, check that host",
+    )],
+};
+pub static CHECKS: &[Check] = &[Check::Job(job)];
+
+/// A rank that waits for less of its time than this has hardly any work queued on its GPU.
+const IDLE_GPU: f64 = 0.25;
+
+fn job(view: &JobView) -> Vec<Diagnosis> {
+    let all = view.late_ranks().iter();
+    all.filter_map(|it| diagnosis(view, it)).collect()
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", share * 100.0)
+}
+
+fn late_ones(view: &JobView, lateness: &Lateness) -> String {
+    let late = lateness.late.iter().map(|it| view.who[it.index].clone());
+    words::located(&late.collect::<Vec<_>>())
+}
+
+fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
+    let (late, peer, share) = (lateness.late.first()?, &lateness.typical, lateness.share);
+    let cause = cause::of(view, lateness);
+    let is_loading = matches!(cause, Some(Cause::Code { is_loading, .. }) if is_loading);
+    let is_exposed = is_loading
+        || late.exposed - peer.exposed >= share / 2.0
+        || late.waiting <= IDLE_GPU.max(share / 2.0);
+    let is_overlapped = late.overlapped - peer.overlapped >= share / 2.0;
+    let confidence = match lateness.pattern {
+        Pattern::EveryStep if is_exposed => Likely,
+        Pattern::EveryStep if !is_overlapped => Possible,
+        Pattern::Pauses | Pattern::Behind if is_loading => Likely,
+        Pattern::Behind if peer.operations >= 1.1 * late.operations => Possible,
+        _ => return None,
+    };
+
+    let (name, other) = (view.who[late.index].short(), view.who[peer.index].short());
+    let (time, verb) = (words::seconds(late.duration()), lateness.late.len() > 1);
+    let cost = match (lateness.has_ended, verb) {
+        (true, _) => format!("kept the others waiting for {} of {time}", percent(share)),
+        (_, true) => format!("keep the others waiting for {} of the time", percent(share)),
+        (_, false) => format!(
+            "keeps the others waiting for {} of the time",
+            percent(share)
+        ),
+    };
+    let (own, usual) = (percent(late.waiting), percent(peer.waiting));
+    let measured = match lateness.pattern {
+        Pattern::Behind => format!(
+            "over {time}, {other} had unfinished collectives for {usual} of the time, and {name} for {own}"
+        ),
+        _ => {
+            let step = late.duration().as_secs_f64() / lateness.steps.max(1.0) * 1e3;
+            format!(
+                "over {time} and {:.0} steps of {step:.0} ms, {other} waited for {usual} of the time and {name} for {own}: it comes {:.1} ms late",
+                lateness.steps,
+                step * share
+            )
+        }
+    };
+    let mut diagnosis = RULE
+        .says(confidence, format!("{} {cost}", late_ones(view, lateness)))
+        .because(measured)
+        .and((!is_exposed).then(|| {
+            "its GPU may still have had work queued while it was late, and then the delay costs less".into()
+        }))
+        .seen_in(late.index)
+        .level(CausalLevel::Silent);
+    diagnosis.also = lateness.late[1..].iter().map(|it| it.index).collect();
+    diagnosis.since = Some(late.from);
+
+    let (process, host) = (&view.job.processes[late.index], &view.who[late.index].host);
+    let pid = process.facts.pid;
+    let compared = |what: &str, own, usual| {
+        let (own, usual) = (percent(own), percent(usual));
+        format!("{name} {what} for {own} of the time, and {other} for {usual}")
+    };
+    Some(match cause {
+        Some(Cause::Gpu(own, usual)) => diagnosis
+            .because(compared("waits for work on its own GPU", own, usual))
+            .fix("its GPU takes longer than the others: look for more work on that rank, another process on the GPU, or low clocks")
+            .settle(format!("nvidia-smi -q -d PERFORMANCE,CLOCK,PIDS    # on {host}")),
+        Some(Cause::Throttled(own, usual)) => diagnosis
+            .because(compared("has its cgroup throttled", own, usual))
+            .fix("its CPU is throttled by a cgroup quota: raise cpu.max, the container's --cpus or the pod's limits.cpu")
+            .action(Action::Fix)
+            .settle(format!("grep throttled /sys/fs/cgroup$(sed -n 's/^0:://p' /proc/{pid}/cgroup)/cpu.stat    # on {host}")),
+        Some(Cause::Starved(own, usual)) => diagnosis
+            .because(compared("is ready to run but gets no CPU", own, usual))
+            .fix("it is starved of CPU: give it cores of its own, or stop what shares them")
+            .settle(format!("taskset -cp {pid}; ps -eo psr,pcpu,pid,comm --sort=-pcpu | head    # on {host}")),
+        Some(Cause::Code { place, is_loading, shares: (own, usual) }) => diagnosis
+            .because(compared(&format!("was sampled in {place}"), own, usual))
+            .fix(match is_loading {
+                true => format!("it waits for data, in {place}: give its DataLoader more workers, or faster storage"),
+                false => format!("it spends the time in {place}: speed that up, or share it among the ranks"),
+            })
+            .action(if confidence == Likely { Action::Fix } else { Action::Investigate }),
+        None => diagnosis
+            .because("where it spends that time is not known: no line of Python, nor its GPU or its CPU, stands out so far")
+            .settle(format!("sudo ibtrace snapshot --threads -p {pid}    # on {host}, a few times")),
+    })
+}
+
+/// Waiting that is worth knowing of, and is no fault of one rank.
+pub(crate) fn notes(view: &JobView) -> Vec<String> {
+    let note = |lateness: &Lateness| {
+        let (who, share) = (late_ones(view, lateness), percent(lateness.share));
+        Some(match (lateness.pattern, lateness.late.len()) {
+            (Pattern::Pauses, _) | (Pattern::Moving, 1) => format!(
+                "the others wait for {who} for {share} of the time, but only in some steps, as for a checkpoint or an evaluation"
+            ),
+            (Pattern::Moving, _) => format!(
+                "the work is uneven: for {share} of the time the ranks wait for whichever is last, and that changes"
+            ),
+            _ => return None,
+        })
+    };
+    let all = view.late_ranks().iter();
+    let no_fault = all.filter(|it| diagnosis(view, it).is_none());
+    no_fault.filter_map(note).take(1).collect()
+}

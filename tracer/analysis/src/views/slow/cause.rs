@@ -1,0 +1,94 @@
+//! Where a late rank spends the time that its peers do not.
+
+use std::collections::BTreeMap;
+
+use super::lateness::{Lateness, Stretch};
+use crate::{
+    trace::{
+        profile::{Profile, SampledStack},
+        python,
+    },
+    views::{JobView, hang::frames},
+};
+
+/// Shares of fewer samples are chance.
+const MIN_SAMPLES: u32 = 10;
+
+/// Each with the share of the time that it takes on the late rank, and on a typical peer.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Cause {
+    Gpu(f64, f64),
+    Throttled(f64, f64),
+    Starved(f64, f64),
+    Code {
+        place: String,
+        is_loading: bool,
+        shares: (f64, f64),
+    },
+}
+
+fn place(stack: &SampledStack) -> Option<String> {
+    let own = python::own_frame(&stack.python).unwrap_or(0);
+    Some(frames::function(stack.python.get(own)?))
+}
+
+/// The share of the samples at each place, and whether that is in a data loader.
+fn places(profile: &Profile) -> BTreeMap<(String, bool), f64> {
+    let mut all = BTreeMap::new();
+    for stack in &profile.stacks {
+        let is_loading = python::data_loader_frame(&stack.python).is_some();
+        let share = f64::from(stack.count) / f64::from(profile.samples.max(stack.count).max(1));
+        if let Some(place) = place(stack) {
+            *all.entry((place, is_loading)).or_default() += share;
+        }
+    }
+    all
+}
+
+pub fn commonest(profile: &Profile) -> Option<String> {
+    let all = places(profile).into_iter();
+    Some(all.max_by(|a, b| a.1.total_cmp(&b.1))?.0.0)
+}
+
+/// What accounts for at least half of the lateness.
+pub fn of(view: &JobView, lateness: &Lateness) -> Option<Cause> {
+    let (late, peer) = (lateness.late.first()?, &lateness.typical);
+    let explains = |(own, usual): &(f64, f64)| own - usual >= lateness.share / 2.0;
+    if explains(&(late.on_gpu, peer.on_gpu)) {
+        return Some(Cause::Gpu(late.on_gpu, peer.on_gpu));
+    }
+    let profile = |it: &Stretch| (view.job.processes[it.index].profiles).between(it.from, it.to);
+    let (own, usual) = (profile(late)?, profile(peer)?);
+    let shares = |of: fn(&Profile) -> Option<u64>| {
+        let share = |it: &Profile| Some((of(it)? as f64 / it.duration_ns.max(1) as f64).min(1.0));
+        share(&own).zip(share(&usual))
+    };
+    if let Some((own, usual)) = shares(|it| it.throttled_ns).filter(explains) {
+        return Some(Cause::Throttled(own, usual));
+    }
+    // On a busy host, more work brings more waiting for a CPU with it.
+    let has_no_more_work = |running: (f64, f64)| !explains(&running);
+    if let Some((own, usual)) = shares(|it| it.runnable_ns).filter(explains)
+        && shares(|it| it.running_ns).is_some_and(has_no_more_work)
+    {
+        return Some(Cause::Starved(own, usual));
+    }
+    if own.samples.min(usual.samples) < MIN_SAMPLES {
+        return None;
+    }
+    let of_peer = places(&usual);
+    let both = places(&own).into_iter().map(|(place, share)| {
+        let shares = (share, of_peer.get(&place).copied().unwrap_or(0.0));
+        (place, shares)
+    });
+    let more = |(own, usual): (f64, f64)| own - usual;
+    let ((place, is_loading), shares) = both.max_by(|a, b| more(a.1).total_cmp(&more(b.1)))?;
+    // Twice the standard error of the difference between the two shares.
+    let variance = |share: f64, of: &Profile| share * (1.0 - share) / f64::from(of.samples);
+    let noise = 2.0 * (variance(shares.0, &own) + variance(shares.1, &usual)).sqrt();
+    (more(shares) >= noise.max(lateness.share / 3.0)).then_some(Cause::Code {
+        place,
+        is_loading,
+        shares,
+    })
+}

@@ -1,0 +1,158 @@
+//! Finds the ranks that do the same work, and lays their times side by side.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use crate::{
+    model::{
+        graphs,
+        operation::Lane,
+        pace::{Mark, value_at},
+        process::Process,
+    },
+    trace::{GapKind, Time},
+    views::{JobView, hang::groups::Group},
+};
+
+/// Fewer tell nothing of a habit.
+const MIN_OPERATIONS: u64 = 8;
+
+/// A rank, with its marks in the time of the set's first host.
+pub struct Peer {
+    pub index: usize,
+    pub marks: Vec<Mark>,
+    /// What was added to its own times.
+    shift: i64,
+}
+
+impl Peer {
+    /// By how much a total grew between two times.
+    pub fn grew(&self, from: Time, to: Time, total: fn(&Mark) -> f64) -> f64 {
+        value_at(&self.marks, to, total) - value_at(&self.marks, from, total)
+    }
+
+    pub fn own_time(&self, time: Time) -> Time {
+        Time(time.0.saturating_add_signed(self.shift.saturating_neg()))
+    }
+}
+
+/// The traced members of each communicator that has collectives, and no two stages of one pipeline.
+pub fn comparable(view: &JobView) -> Vec<Vec<Peer>> {
+    let groups = || view.hang.groups.iter().map(|(_, group)| group);
+    let is_measured: HashMap<_, _> = (view.processes())
+        .map(|(index, process)| (index, is_measured(view, process)))
+        .collect();
+    if !is_measured.values().any(|it| *it) {
+        return Vec::new();
+    }
+    let pipelines = Pipelines::of(groups());
+    let mut sets = BTreeMap::new();
+    for group in groups() {
+        let mut members = group.members.iter();
+        let all: BTreeSet<_> = members.clone().map(|it| it.index).collect();
+        let apart: BTreeSet<_> = all.iter().map(|index| pipelines.root(*index)).collect();
+        if apart.len() == all.len() && members.any(|it| !it.end.tallies.is_empty()) {
+            let measured: Vec<_> = all.into_iter().filter(|it| is_measured[it]).collect();
+            sets.entry(measured).or_insert(Some(group));
+        }
+    }
+    // After an attach, an old NCCL does not tell who shares a communicator.
+    let unmatched = view.ranks().filter(|(index, process)| {
+        let mut ends = process.work.communicators.all.iter();
+        is_measured[index]
+            && ends.all(|(id, end)| {
+                view.hang.groups.find(*index, *id).is_none()
+                    && !end.tallies.contains_key("send")
+                    && !end.tallies.contains_key("receive")
+            })
+    });
+    sets.insert(unmatched.map(|it| it.0).collect(), None);
+    let sets = sets.into_iter().filter(|(members, _)| members.len() > 1);
+    sets.map(|(members, group)| aligned(view, &members, group))
+        .collect()
+}
+
+/// A wait that was not seen would count as the rank's own work.
+fn is_measured(view: &JobView, process: &Process) -> bool {
+    let pace = &process.work.pace;
+    let hides_waits = |kind, call: Option<&str>| match (kind, call) {
+        (GapKind::Shed | GapKind::ProbeRefused, Some(call)) => {
+            pace.blocked_in.contains(&call) || call == graphs::LAUNCH && pace.replays
+        }
+        (GapKind::LostEvents, _) => true,
+        _ => false,
+    };
+    pace.total().operations >= MIN_OPERATIONS
+        && !view.source(process).gaps.iter().any(|(gap, _)| {
+            gap.pid.is_none_or(|pid| pid == process.facts.pid)
+                && hides_waits(gap.kind, gap.call.as_deref())
+        })
+}
+
+/// Which processes are joined by sends and receives. Such stages differ by design.
+#[derive(Default)]
+struct Pipelines(HashMap<usize, usize>);
+
+impl Pipelines {
+    fn of<'a>(groups: impl Iterator<Item = &'a Group<'a>>) -> Self {
+        let mut all = Self::default();
+        for group in groups {
+            // An all-to-all is made of sends too, of which one is to the rank itself.
+            let stages = (group.members.iter()).filter(|it| it.end.issued(Lane::To(it.rank)) == 0);
+            for stage in stages {
+                let peers = stage.end.lanes().filter_map(|lane| lane.counterpart(0));
+                for peer in peers.filter_map(|(rank, _)| group.member(rank)) {
+                    let (one, other) = (all.root(stage.index), all.root(peer.index));
+                    if one != other {
+                        all.0.insert(one.max(other), one.min(other));
+                    }
+                }
+            }
+        }
+        all
+    }
+
+    fn root(&self, index: usize) -> usize {
+        let path = std::iter::successors(Some(index), |at| self.0.get(at).copied());
+        path.last().unwrap_or(index)
+    }
+}
+
+fn aligned(view: &JobView, members: &[usize], group: Option<&Group>) -> Vec<Peer> {
+    let shifts = group.map(|group| shifts(view, group)).unwrap_or_default();
+    let peer = |index: &usize| {
+        let name = view.who[*index].host.as_str();
+        let shift = shifts.get(name).copied().unwrap_or(0);
+        let mut marks = view.job.processes[*index].work.pace.marks();
+        for mark in &mut marks {
+            mark.time = Time(mark.time.0.saturating_add_signed(shift));
+        }
+        Peer {
+            index: *index,
+            marks,
+            shift,
+        }
+    };
+    members.iter().map(peer).collect()
+}
+
+/// What to add to each host's times, to have those of the first. It need only be right to about a
+/// step, so the time at which both enqueued one collective will do, or else finished joining.
+fn shifts<'a>(view: &JobView<'a>, group: &Group) -> HashMap<&'a str, i64> {
+    let mut shifts = HashMap::new();
+    let Some(first) = group.members.iter().find(|it| it.is_counted) else {
+        return shifts;
+    };
+    for other in group.members.iter().filter(|it| it.is_counted) {
+        let host = view.who[other.index].host.as_str();
+        shifts.entry(host).or_insert_with(|| {
+            let ends = [first.end, other.end];
+            let number = ends.map(|end| end.issued(Lane::Collectives));
+            let number = number[0].min(number[1]);
+            let joined = ends.map(|end| Some(end.created.as_ref()?.end()));
+            let enqueued = ends.map(|end| Some(end.find(Lane::Collectives, number)?.time));
+            let both = |[one, other]: [Option<Time>; 2]| one?.0.checked_signed_diff(other?.0);
+            both(joined).or(both(enqueued)).unwrap_or(0)
+        });
+    }
+    shifts
+}
