@@ -32,6 +32,7 @@ pub use model::{
     benign, graphs,
     operation::{Lane, Operation},
     queue_pair::transition,
+    series::Sample,
 };
 #[cfg(test)]
 use redaction_tests::keeps_the_report as cross_check;
@@ -42,6 +43,21 @@ use views::{
     log::Logs,
     ranks::{self, Rank},
 };
+
+/// A port that the job has opened, and what all its users have sent and lost through it.
+#[derive(Clone, Copy, Debug)]
+pub struct PortSeries<'a> {
+    pub host: &'a str,
+    pub device: &'a str,
+    pub port: u8,
+    /// `ACTIVE`, `DOWN` and so on.
+    pub state: Option<&'a str>,
+    pub rate_mbps: Option<u64>,
+    /// Whether it has counters of bytes. Some drivers count only packets.
+    pub counts_bytes: bool,
+    /// Cumulative, and never empty. Nothing has changed between the last and the latest reading.
+    pub samples: &'a [Sample],
+}
 
 #[derive(Default)]
 pub struct Analysis {
@@ -139,6 +155,27 @@ impl Analysis {
                 .max()
         };
         latest(|it| it.library(Family::Nccl).is_some()).or_else(|| latest(has_rank))
+    }
+
+    /// The ports of every trace, in the order of the traces and then of their names.
+    pub fn ports(&self) -> Vec<PortSeries<'_>> {
+        let ports = self.job.sources.iter().flat_map(|source| {
+            let all = source
+                .host
+                .counters
+                .values()
+                .zip(source.host.series.values());
+            all.map(|(latest, series)| PortSeries {
+                host: &source.header.host,
+                device: &latest.device,
+                port: latest.port,
+                state: latest.state.as_deref(),
+                rate_mbps: latest.rate_mbps,
+                counts_bytes: latest.sent_bytes.is_some(),
+                samples: series.samples(),
+            })
+        });
+        ports.collect()
     }
 
     /// How many processes it remembers, gaps of the first trace and queue pairs of the first process.

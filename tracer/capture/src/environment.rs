@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use super::{READ_TIMEOUT, ports::Ports, trigger::Trigger};
+use super::{READ_TIMEOUT, periodic::Demand, ports::Ports, trigger::Trigger};
 use crate::{
     hash::HashMap,
     host::{
@@ -69,6 +69,9 @@ pub struct Environment {
     /// Empty until it has been tried.
     hardware: Option<Option<Hardware>>,
     helpers_earned_at: u64,
+    /// Whether a person is looking at the periodic readings, and whether there was a call since the last.
+    pub is_watched: bool,
+    has_worked: bool,
 }
 
 impl Environment {
@@ -83,7 +86,19 @@ impl Environment {
             host: TimeoutBackoff::new(READ_TIMEOUT),
             hardware: None,
             helpers_earned_at: 0,
+            is_watched: false,
+            has_worked: false,
         }
+    }
+
+    /// The periodic readings that have ended. It begins those that are due, and waits for none.
+    pub fn sample(&mut self) -> Vec<Record> {
+        let demand = match std::mem::take(&mut self.has_worked) {
+            _ if self.is_watched => Demand::Watched,
+            true => Demand::Working,
+            false => Demand::Idle,
+        };
+        self.ports.watch(demand)
     }
 
     /// The `hardware` record, the first time.
@@ -146,6 +161,7 @@ impl Environment {
     /// The records that should precede `call`, which may be a poll that found failed work.
     pub fn before(&mut self, call: &Call, work_failed: bool, out: &mut Vec<Record>) {
         let paused_view = self.paused_view_of(call);
+        self.has_worked = true;
         let watched = self.watched.entry(call.pid).or_default();
         watched.communicates |= matches!(call.family(), Family::Verbs | Family::Nccl);
         let is_new = !watched.last_read.contains_key(Trigger::FIRST_USE);

@@ -17,6 +17,7 @@ pub mod launch;
 mod memo;
 pub mod nccl;
 mod pace;
+mod periodic;
 mod ports;
 pub mod snapshot;
 mod stack;
@@ -232,11 +233,16 @@ impl Capture {
     }
 
     /// A `stall` record for each call that had been in flight for `limit` at `now`, and has had none.
-    /// Before them come the `counters` of ports on which errors have begun to rise.
+    /// Before them come the periodic readings that have ended.
     pub fn stalled(&mut self, now: Time, limit: Duration) -> Vec<Record> {
-        let mut records = self.stream.watch_counters();
+        let mut records = self.stream.sample();
         records.extend(self.stream.calls().stalled(now, limit));
         records
+    }
+
+    /// Has the ports read each second from now on, even while the job is idle.
+    pub fn watch_closely(&mut self) {
+        self.stream.watch_closely();
     }
 
     /// The ports' counters, and the hardware if the kernel has logged something new.

@@ -1,6 +1,6 @@
 //! Adds `port` and `counters` records where a call makes them matter: at a process's first use of a
 //! device, and again when a step that depends on the port fails or the device reports an event.
-//! Meanwhile it watches the counters, so that there is a reading from before a fault and one after it.
+//! Meanwhile it samples the counters, and writes those that have changed.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -8,18 +8,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{READ_TIMEOUT, counters::Baseline};
+use super::{
+    READ_TIMEOUT,
+    counters::Baseline,
+    periodic::{Demand, Periodic},
+};
 use crate::{
-    host::{
-        clock,
-        rdma::Sysfs,
-        timeout::{Pending, TimeoutBackoff},
-    },
+    host::{clock, rdma::Sysfs, timeout::TimeoutBackoff},
     trace::{Call, Port, Record, Time},
 };
 
-/// How often the counters are read. A rise can be placed in time no more closely than this.
-const WATCH_EVERY: Duration = Duration::from_secs(10);
 /// How long a reading stands, so that a loop of failures does not become a loop over sysfs.
 const FRESH: Duration = Duration::from_secs(1);
 /// More than any host has; the names come from the target's memory.
@@ -42,9 +40,7 @@ pub struct Ports {
     baselines: BTreeMap<String, Arc<Baseline>>,
     /// A driver answers these reads, and may be the very thing that hangs.
     backoff: TimeoutBackoff,
-    /// The periodic reading that is under way, and when the next is due.
-    watching: Option<Pending<Vec<Record>>>,
-    next_watch: Instant,
+    watching: Periodic,
 }
 
 fn records(pid: u32, ports: Vec<Port>) -> impl Iterator<Item = Record> {
@@ -58,8 +54,7 @@ impl Ports {
             backoff: TimeoutBackoff::new(READ_TIMEOUT),
             views: HashMap::new(),
             baselines: BTreeMap::new(),
-            watching: None,
-            next_watch: Instant::now(),
+            watching: Periodic::default(),
         }
     }
 
@@ -140,38 +135,30 @@ impl Ports {
         self.backoff.wait_for(read).unwrap_or_default()
     }
 
-    /// The records of the ports on which a counter has begun to rise. It never waits for a driver,
-    /// and while one does not answer, no further reading is begun.
-    pub fn watch(&mut self) -> Vec<Record> {
-        let now = Instant::now();
-        if let Some(news) = self.watching.as_ref().and_then(|reading| reading.by(now)) {
-            self.watching = None;
-            return news;
-        }
-        if self.watching.is_none() && now >= self.next_watch && !self.baselines.is_empty() {
-            self.next_watch = now + WATCH_EVERY;
-            let baselines = self.baselines.clone();
-            self.watching = Some(Pending::start(move || {
-                let ports = baselines
-                    .iter()
-                    .flat_map(|(device, baseline)| baseline.read(device));
+    /// The records of the ports on which anything has changed. It never waits for a driver.
+    pub fn watch(&mut self, demand: Demand) -> Vec<Record> {
+        self.watching.poll(demand, || {
+            let baselines = Some(self.baselines.clone()).filter(|all| !all.is_empty())?;
+            Some(move || {
+                let ports = baselines.iter().flat_map(|(device, it)| it.read(device));
                 ports
                     .filter_map(|(counters, is_news)| is_news.then_some(Record::Counters(counters)))
                     .collect()
-            }));
-        }
-        Vec::new()
+            })
+        })
     }
 
     /// How the counters of every device that was used have changed.
     pub fn counters(&mut self) -> Vec<Record> {
         let baselines = self.baselines.clone();
-        let read = move || {
+        let read = move || -> Vec<Record> {
             baselines
                 .iter()
                 .flat_map(|(device, baseline)| baseline.changes(device))
                 .collect()
         };
-        self.backoff.wait_for(read).unwrap_or_default()
+        let mut records = self.watching.take(Instant::now());
+        records.extend(self.backoff.wait_for(read).unwrap_or_default());
+        records
     }
 }

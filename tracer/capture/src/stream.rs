@@ -165,8 +165,12 @@ impl Stream {
         &mut self.state.calls
     }
 
-    pub fn watch_counters(&mut self) -> Vec<Record> {
-        self.state.environment.ports.watch()
+    pub fn sample(&mut self) -> Vec<Record> {
+        self.state.environment.sample()
+    }
+
+    pub fn watch_closely(&mut self) {
+        self.state.environment.is_watched = true;
     }
 
     /// Whether the last `take` emptied the ring, or came to an event that is later than `time`.

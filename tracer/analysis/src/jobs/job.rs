@@ -218,6 +218,8 @@ impl<S: Sink> Job<S> {
         let less = |total: Option<u64>, before: Option<u64>| total?.checked_sub(before?);
         own.sent_packets = less(own.sent_packets, first.sent_packets);
         own.received_packets = less(own.received_packets, first.received_packets);
+        own.sent_bytes = less(own.sent_bytes, first.sent_bytes);
+        own.received_bytes = less(own.received_bytes, first.received_bytes);
         Some(own)
     }
 }

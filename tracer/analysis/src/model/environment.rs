@@ -8,12 +8,13 @@ use std::{
 
 use ipnet::IpNet;
 
+use super::series::Series;
 use crate::trace::environment::{
     Allowance, Counters, Hardware, Interface, KernelLine, KernelLineKind, Network, Trial,
 };
 
 /// More than a host has ports.
-const MAX_TRIALS: usize = 1024;
+const MAX_PORTS: usize = 1024;
 
 /// The latest readings for one process.
 #[derive(Clone, Debug, Default)]
@@ -137,6 +138,7 @@ pub struct Host {
     pub hardware: Hardware,
     /// The latest for each device and port.
     pub counters: BTreeMap<(String, u8), Counters>,
+    pub series: BTreeMap<(String, u8), Series>,
     pub trials: Vec<Trial>,
 }
 
@@ -144,17 +146,21 @@ impl Host {
     pub fn add_counters(&mut self, counters: Counters) {
         let port = (counters.device.clone(), counters.port);
         // A periodic reading can be written after a later one.
-        if self
-            .counters
-            .get(&port)
-            .is_none_or(|known| known.time <= counters.time)
-        {
+        let is_wanted = match self.counters.get(&port) {
+            Some(known) => known.time <= counters.time,
+            None => self.counters.len() < MAX_PORTS,
+        };
+        if is_wanted {
+            self.series
+                .entry(port.clone())
+                .or_default()
+                .add_counters(&counters);
             self.counters.insert(port, counters);
         }
     }
 
     pub fn add_trial(&mut self, trial: Trial) {
-        if self.trials.len() < MAX_TRIALS {
+        if self.trials.len() < MAX_PORTS {
             self.trials.push(trial);
         }
     }

@@ -22,6 +22,7 @@ pub mod queue_pair;
 pub mod reading;
 pub mod regions;
 pub mod rendezvous;
+pub mod series;
 pub mod streams;
 pub mod survival;
 pub mod work;
@@ -136,6 +137,7 @@ impl Job {
             }
             Record::Hardware(hardware) => source.host.hardware = hardware,
             Record::Counters(counters) => source.host.add_counters(counters),
+            Record::Retransmits(_) | Record::Gpu(_) => {}
             Record::Trial(trial) if let Some(gap) = trial.as_untried() => {
                 source.gaps.push((gap, None))
             }

@@ -52,13 +52,36 @@ pub struct QueuePair {
     pub owner: Option<u32>,
 }
 
+impl QueuePair {
+    /// Whether it is in RTR or RTS, and of a type that sends again what is lost: not SMI, GSI, UC, UD or raw.
+    pub fn is_reliably_connected(&self) -> bool {
+        matches!(self.state, 2 | 3) && matches!(self.kind, 2 | 9 | 10 | 0xff)
+    }
+}
+
 /// The queue pairs of every device that the thread `tid` can see.
 pub fn queue_pairs(tid: u32) -> io::Result<Vec<QueuePair>> {
-    let socket = open_beside(tid)?;
+    list_queue_pairs(&open_beside(tid)?, |_| true)
+}
+
+/// Those of one device, as ibtrace sees it.
+pub fn queue_pairs_on(device: &str) -> io::Result<Vec<QueuePair>> {
+    let (socket, mut is_seen) = (open(SockProtocol::NetlinkRDMA)?, false);
+    let all = list_queue_pairs(&socket, |name| {
+        is_seen |= name == device;
+        name == device
+    })?;
+    is_seen.then_some(all).ok_or(io::ErrorKind::NotFound.into())
+}
+
+fn list_queue_pairs(
+    socket: &OwnedFd,
+    mut is_wanted: impl FnMut(&str) -> bool,
+) -> io::Result<Vec<QueuePair>> {
     let mut all = Vec::new();
-    for device in dump(&socket, NLDEV | GET_DEVICES, &[])? {
-        let Some((index, name)) = word(&device, DEVICE_INDEX).zip(text(&device, DEVICE_NAME))
-        else {
+    for device in dump(socket, NLDEV | GET_DEVICES, &[])? {
+        let name = text(&device, DEVICE_NAME).filter(|name| is_wanted(name));
+        let Some((index, name)) = word(&device, DEVICE_INDEX).zip(name) else {
             continue;
         };
         let selector = [
@@ -67,7 +90,7 @@ pub fn queue_pairs(tid: u32) -> io::Result<Vec<QueuePair>> {
             &index.to_ne_bytes(),
         ]
         .concat();
-        for reply in dump(&socket, NLDEV | GET_QUEUE_PAIRS, &selector)? {
+        for reply in dump(socket, NLDEV | GET_QUEUE_PAIRS, &selector)? {
             let entries = attributes(find(&reply, QUEUE_PAIRS).unwrap_or_default());
             all.extend(entries.filter_map(|(_, entry)| queue_pair(&name, entry)));
         }

@@ -38,9 +38,9 @@ const PROVIDERS: [(&str, &str); 17] = [
     ("Software iWARP stack", "siw"),
 ];
 /// What is in the names of the counters of trouble, as opposed to those of traffic.
-const TROUBLE: [&str; 13] = [
+const TROUBLE: [&str; 14] = [
     "err", "discard", "drop", "retr", "down", "seq", "out_of", "cnp", "ecn", "nak", "dup", "wait",
-    "exceed",
+    "exceed", "rnr",
 ];
 const MAX_PKEYS: u16 = 256;
 
@@ -49,10 +49,39 @@ pub fn devices() -> Vec<String> {
     names_in(Path::new("/sys/class/infiniband")).unwrap_or_default()
 }
 
-/// A port's totals, where it has such counters.
-pub struct Packets {
-    pub sent: Option<u64>,
-    pub received: Option<u64>,
+/// The counters of traffic, each with the amount that it counts as one: by the standard's names, and
+/// by those of Soft-RoCE, EFA and Broadcom.
+const TRAFFIC: [&[(&str, u64)]; 4] = [
+    &[
+        ("counters/port_xmit_packets", 1),
+        ("hw_counters/sent_pkts", 1),
+        ("hw_counters/tx_pkts", 1),
+    ],
+    &[
+        ("counters/port_rcv_packets", 1),
+        ("hw_counters/rcvd_pkts", 1),
+        ("hw_counters/rx_pkts", 1),
+    ],
+    &[
+        ("counters/port_xmit_data", 4),
+        ("hw_counters/sent_bytes", 1),
+        ("hw_counters/tx_bytes", 1),
+    ],
+    &[
+        ("counters/port_rcv_data", 4),
+        ("hw_counters/rcvd_bytes", 1),
+        ("hw_counters/rx_bytes", 1),
+    ],
+];
+
+/// One reading of a port.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    pub trouble: BTreeMap<String, u64>,
+    /// Packets sent and received, and then bytes, where it has such counters.
+    pub traffic: [Option<u64>; 4],
+    pub state: Option<String>,
+    pub rate_mbps: Option<u64>,
 }
 
 /// A mount of sysfs. It stays readable after the process whose view it is has gone.
@@ -169,54 +198,73 @@ impl Sysfs {
         )
     }
 
-    /// The totals of each port's counters of trouble.
-    pub(crate) fn counters(&self, device: &str) -> BTreeMap<u8, BTreeMap<String, u64>> {
-        let is_trouble = |name: &String| {
-            TROUBLE
-                .iter()
-                .any(|word| name.to_lowercase().contains(word))
-        };
+    pub(crate) fn totals(&self, device: &str) -> BTreeMap<u8, Totals> {
+        // Soft-RoCE counts no bytes, so those of the interface beneath it stand in.
+        let parent = self.read(&format!("class/infiniband/{device}/parent"));
+        let beneath =
+            |name| self.number(&format!("class/net/{}/statistics/{name}", parent.as_ref()?));
         let totals = |port: Self| {
-            let mut totals = BTreeMap::new();
-            for folder in ["counters", "hw_counters"] {
-                for name in port.list(folder).into_iter().flatten().filter(is_trouble) {
-                    let total = port
-                        .read(&format!("{folder}/{name}"))
-                        .and_then(|total| total.parse::<u64>().ok());
-                    totals.extend(total.map(|total| (name, total)));
-                }
+            let [sent, received, sent_bytes, received_bytes] = TRAFFIC.map(|names| {
+                let read = |(name, unit): &(&str, u64)| Some((port.number(name)?, *unit));
+                let (total, unit) = names.iter().find_map(read)?;
+                // A counter of 32 bits stays at its largest value.
+                (total != u64::from(u32::MAX)).then(|| total.wrapping_mul(unit))
+            });
+            let sent_bytes = sent_bytes.or_else(|| beneath("tx_bytes"));
+            let received_bytes = received_bytes.or_else(|| beneath("rx_bytes"));
+            Totals {
+                trouble: port.trouble(),
+                traffic: [sent, received, sent_bytes, received_bytes],
+                state: port.state("state"),
+                rate_mbps: port.rate(),
             }
-            totals
         };
         self.port_folders(device)
             .map(|(number, port)| (number, totals(port)))
             .collect()
     }
 
-    /// By the standard's names, and by those of Soft-RoCE and EFA.
-    pub(crate) fn packets(&self, device: &str) -> BTreeMap<u8, Packets> {
-        let of = |port: Self| {
-            let total = |names: [&str; 3]| {
-                let total = names.iter().find_map(|name| port.read(name)?.parse().ok());
-                // A counter of 32 bits stays at its largest value.
-                total.filter(|total| *total != u64::from(u32::MAX))
-            };
-            Packets {
-                sent: total([
-                    "counters/port_xmit_packets",
-                    "hw_counters/sent_pkts",
-                    "hw_counters/tx_pkts",
-                ]),
-                received: total([
-                    "counters/port_rcv_packets",
-                    "hw_counters/rcvd_pkts",
-                    "hw_counters/rx_pkts",
-                ]),
-            }
+    fn number(&self, name: &str) -> Option<u64> {
+        self.read(name)?.parse().ok()
+    }
+
+    fn trouble(&self) -> BTreeMap<String, u64> {
+        let is_trouble = |name: &String| {
+            let name = name.to_lowercase();
+            TROUBLE.iter().any(|word| name.contains(word))
         };
-        self.port_folders(device)
-            .map(|(number, port)| (number, of(port)))
-            .collect()
+        let mut totals = BTreeMap::new();
+        for folder in ["counters", "hw_counters"] {
+            for name in self.list(folder).into_iter().flatten().filter(is_trouble) {
+                let total = self.number(&format!("{folder}/{name}"));
+                totals.extend(total.map(|total| (name, total)));
+            }
+        }
+        totals
+    }
+
+    /// In Mb/s, from `2.5 Gb/sec (1X SDR)`.
+    fn rate(&self) -> Option<u64> {
+        let gigabits: f64 = self.read("rate")?.split_once(" Gb/")?.0.parse().ok()?;
+        Some((gigabits * 1000.0) as u64)
+    }
+
+    /// The interface under a software device, or the adapter's own for this port. A GID names none
+    /// on InfiniBand, and on RoCE none while the port is down.
+    fn netdev(&self, device: &str, port: u8) -> Option<String> {
+        let folder = format!("class/infiniband/{device}");
+        let is_own = |name: &String| {
+            self.number(&format!("{folder}/device/net/{name}/dev_port"))
+                == Some(u64::from(port) - 1)
+        };
+        // A partition's interface has a longer name than its parent.
+        let own = || {
+            self.list(&format!("{folder}/device/net"))?
+                .into_iter()
+                .filter(is_own)
+                .min()
+        };
+        self.read(&format!("{folder}/parent")).or_else(own)
     }
 
     fn pkeys(&self) -> Option<Vec<u16>> {
@@ -232,11 +280,15 @@ impl Sysfs {
     /// The ports of `device`; none if it is not to be seen here.
     pub fn ports(&self, device: &str) -> Vec<Port> {
         let driver = self.driver(device);
+        let text = |name| self.read(&format!("class/infiniband/{device}/{name}"));
+        let model = text("board_id").or_else(|| text("hca_type"));
         self.port_folders(device)
             .map(|(port, directory)| Port {
                 device: device.into(),
                 port,
                 driver: driver.clone(),
+                model: model.clone(),
+                netdev: self.netdev(device, port),
                 ..directory.port()
             })
             .collect()
@@ -254,6 +306,7 @@ impl Sysfs {
             physical_state: self.state("phys_state"),
             lid: self.hexadecimal("lid"),
             pkeys: self.pkeys(),
+            rate_mbps: self.rate(),
             gid_slots: slots.len() as u16,
             gids: slots
                 .into_iter()
@@ -282,6 +335,11 @@ mod tests {
         for (name, text) in [
             ("state", "2: INIT\n"),
             ("phys_state", "5: LinkUp\n"),
+            ("rate", "2.5 Gb/sec (1X SDR)\n"),
+            ("../../board_id", "MT_0000000223\n"),
+            ("../../device/net/ib1/dev_port", "1\n"),
+            ("../../device/net/ib2/dev_port", "0\n"),
+            ("../../device/net/ib2.8002/dev_port", "0\n"),
             ("pkeys/0", "0x7fff"),
             ("pkeys/1", "0x0000"),
             ("pkeys/2", "0x8002"),
@@ -305,6 +363,14 @@ mod tests {
             (Some("mlx5"), "uverbs3")
         );
         let totals = [("RxECNMrkd".into(), 4), ("link_downed".into(), 3)];
-        assert_eq!(sysfs.counters("ib0")[&1], totals.into());
+        let expected = Totals {
+            trouble: totals.into(),
+            traffic: [None, None, Some(36), None],
+            state: Some("INIT".into()),
+            rate_mbps: Some(2500),
+        };
+        assert_eq!(sysfs.totals("ib0")[&1], expected);
+        assert_eq!(port.model.as_deref(), Some("MT_0000000223"));
+        assert_eq!(port.netdev.as_deref(), Some("ib2"));
     }
 }

@@ -203,6 +203,19 @@ pub struct PciDevice {
     pub iommu: Option<String>,
     /// The bridges above it, from the root port down.
     pub bridges: Vec<Bridge>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link: Option<PciLink>,
+}
+
+/// One end of a PCIe link: what it has trained to, and what this end is capable of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct PciLink {
+    /// In lanes.
+    pub width: u8,
+    pub max_width: u8,
+    /// In MT/s.
+    pub speed: Option<u32>,
+    pub max_speed: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -210,6 +223,8 @@ pub struct Bridge {
     pub address: String,
     /// Its ACS control word; 0 if it has no such capability.
     pub acs_control: Option<u16>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub link: Option<PciLink>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -233,7 +248,7 @@ pub enum KernelLineKind {
     Other,
 }
 
-/// How a port's error counters changed while it was watched. Totals are no evidence.
+/// How a port's counters have changed while it was watched. Totals are no evidence.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Counters {
@@ -250,6 +265,30 @@ pub struct Counters {
     /// The port's traffic meanwhile, of all its users; null where it has no such counter.
     pub sent_packets: Option<u64>,
     pub received_packets: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sent_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub received_bytes: Option<u64>,
+    /// The reading before this one. Nothing changed between the port's last record and then.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub previous: Option<Time>,
+    /// `ACTIVE`, `DOWN` and so on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<String>,
+    /// In Mb/s.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate_mbps: Option<u64>,
+    /// Who had a reliable connection on the port, at the first reading or when packets had been lost.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub users: Option<Vec<PortUser>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct PortUser {
+    /// Null for the kernel, and for a process that cannot be named.
+    pub pid: Option<u32>,
+    /// When it was last seen there.
+    pub time: Time,
 }
 
 /// The rises of one counter that followed one another with pauses of less than a minute.

@@ -127,6 +127,15 @@ pub struct Port {
     pub physical_state: Option<String>,
     /// The partition table, up to its last filled slot.
     pub pkeys: Option<Vec<u16>>,
+    /// In Mb/s.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate_mbps: Option<u64>,
+    /// The adapter's `board_id`, or else its `hca_type`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    /// Its network interface, which it keeps while it is down.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub netdev: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

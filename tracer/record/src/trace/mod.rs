@@ -14,6 +14,7 @@ pub mod profile;
 pub mod python;
 pub mod reader;
 pub mod redact;
+pub mod samples;
 pub mod secrets;
 pub mod threads;
 mod time;
@@ -53,6 +54,8 @@ pub enum Record {
     Network(environment::Network),
     Hardware(environment::Hardware),
     Counters(environment::Counters),
+    Retransmits(samples::Retransmits),
+    Gpu(samples::Gpu),
     Trial(environment::Trial),
     Log(log::Log),
     Call(Call),
@@ -90,6 +93,8 @@ impl Record {
             Self::Network(it) => it.time,
             Self::Hardware(it) => it.time,
             Self::Counters(it) => it.time,
+            Self::Retransmits(it) => it.time,
+            Self::Gpu(it) => it.time,
             Self::Trial(it) => it.time,
             Self::Call(it) => it.time,
             Self::Completion(it) => it.time,
@@ -119,6 +124,8 @@ impl Record {
             Self::QueuePair(it) => it.pid,
             Self::Allowance(it) => it.pid,
             Self::Network(it) => it.pid,
+            Self::Retransmits(it) => it.pid,
+            Self::Gpu(it) => it.pid,
             Self::Call(it) => it.pid,
             Self::Completion(it) => it.pid,
             Self::Connection(it) => it.pid,

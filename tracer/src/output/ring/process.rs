@@ -84,6 +84,11 @@ impl Process {
                 .put(format!("port {} {}", port.device, port.port), line),
             Record::Allowance(_) => self.facts.replace("allowance".into(), line),
             Record::Network(_) => self.facts.replace("network".into(), line),
+            Record::Retransmits(it) => {
+                let ends = format!("retransmits {} {}", it.local, it.peer);
+                self.others.replace(ends, line);
+            }
+            Record::Gpu(gpu) => self.others.put(format!("gpu {}", gpu.bus), line),
             Record::Library(library) => {
                 self.facts.put(format!("library {}", library.path), line);
             }

@@ -9,7 +9,7 @@ use std::{
 
 use crate::{
     host::view::{known, names_in},
-    trace::environment::{Bridge, PciDevice},
+    trace::environment::{Bridge, PciDevice, PciLink},
 };
 
 const NVIDIA: &str = "0x10de";
@@ -88,6 +88,7 @@ fn device(link: &Path, controls: &mut HashMap<PathBuf, Option<u16>>) -> Option<P
                 address: address(above)?,
                 acs_control: *(controls.entry(above.into()))
                     .or_insert_with(|| acs_control(&File::open(above.join("config")).ok()?)),
+                link: trained(above),
             })
         })
         .collect();
@@ -101,6 +102,28 @@ fn device(link: &Path, controls: &mut HashMap<PathBuf, Option<u16>>) -> Option<P
             _ => (fs::read_to_string(group.join("type")).ok()).map(|kind| kind.trim().into()),
         },
         bridges,
+        link: trained(&folder),
+    })
+}
+
+/// A virtual function has a width of 0, and a device that does not answer one of 63 or 255.
+fn trained(folder: &Path) -> Option<PciLink> {
+    let text = |name| fs::read_to_string(folder.join(name)).ok();
+    let width = |name| {
+        text(name)?
+            .trim()
+            .parse()
+            .ok()
+            .filter(|it| (1..=32).contains(it))
+    };
+    // Such as `16.0 GT/s PCIe`.
+    let speed =
+        |name| Some((text(name)?.split_once(" GT/s")?.0.parse::<f32>().ok()? * 1000.0) as u32);
+    Some(PciLink {
+        width: width("current_link_width")?,
+        max_width: width("max_link_width")?,
+        speed: speed("current_link_speed"),
+        max_speed: speed("max_link_speed"),
     })
 }
 

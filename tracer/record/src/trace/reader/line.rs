@@ -42,6 +42,8 @@ fn of_type<'de, D: Deserializer<'de>>(kind: &str, fields: D) -> Result<Line, D::
         "network" => Network,
         "hardware" => Hardware,
         "counters" => Counters,
+        "retransmits" => Retransmits,
+        "gpu" => Gpu,
         "trial" => Trial,
         "log" => Log,
         "queue_pair" => QueuePair,
