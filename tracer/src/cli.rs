@@ -3,13 +3,14 @@
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    check, compare, diff, explain, export, manual, reference, rules, snapshot, trace::Trace,
+    check, compare, diff, explain, export, manual, reference, rules, snapshot, top, trace::Trace,
 };
 
 const EXAMPLES: &str = "\
 Examples:
   sudo ibtrace -- torchrun --nproc-per-node 2 train.py
   sudo ibtrace -p 4121 --duration 30s -o trace.jsonl
+  sudo ibtrace top -p 4121
   ibtrace explain trace.jsonl
 
 Exit codes: with `-- COMMAND`, the command's own (128 + n for a signal), or 125 if ibtrace failed.
@@ -33,6 +34,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Show each rank and port of a running job every second, with the diagnosis so far
+    Top(top::Options),
     /// Record what a stuck job is doing, on one host or on all, without stopping it
     Snapshot(snapshot::Options),
     /// Report on stored traces and job logs, from any number of hosts

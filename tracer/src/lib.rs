@@ -63,6 +63,7 @@ pub fn main() -> ExitCode {
     }
     let outcome = match &cli.command {
         None => commands::trace::run(&cli.trace),
+        Some(Command::Top(options)) => commands::top::run(options),
         Some(Command::Snapshot(options)) => commands::snapshot::run(options),
         Some(Command::Explain(options)) => commands::explain::run(options),
         Some(Command::Reference(options)) => commands::reference::run(options),

@@ -46,6 +46,7 @@ pub mod snapshot;
 mod stacks;
 mod steps;
 mod storage;
+pub mod top;
 mod torchrun;
 mod transparency;
 
@@ -90,6 +91,7 @@ pub fn tests() -> Vec<Test> {
         group("signals", signals::tests()),
         group("slow_readers", slow_readers::tests()),
         group("stacks", stacks::tests()),
+        group("top", top::tests()),
         group("torchrun", torchrun::tests()),
         group("transparency", transparency::tests()),
         group("gpu", gpu::tests()),

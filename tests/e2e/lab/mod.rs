@@ -25,6 +25,7 @@ mod run;
 mod runs;
 mod snapshot;
 mod sudo;
+mod top;
 mod tracer;
 mod verbs_results;
 mod whole_host;
@@ -54,6 +55,7 @@ pub fn tests() -> Vec<Test> {
         data_path::tests(),
         sudo::tests(),
         whole_host::tests(),
+        top::tests(),
         cancellation::tests(),
         providers::tests(),
         engine::tests(),

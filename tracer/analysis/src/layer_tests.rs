@@ -12,7 +12,7 @@ const LAYERS: [&[&str]; 9] = [
     &["rules"],
     &["engine"],
     &["report"],
-    &["", "dumps", "exported", "paces"],
+    &["", "dumps", "exported", "paces", "so_far"],
     &["diff", "jobs"],
 ];
 

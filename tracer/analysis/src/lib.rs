@@ -21,6 +21,7 @@ pub mod paces;
 mod redaction_tests;
 mod report;
 pub mod rules;
+mod so_far;
 #[cfg(test)]
 mod tests;
 mod views;
@@ -37,6 +38,7 @@ pub use model::{
 #[cfg(test)]
 use redaction_tests::keeps_the_report as cross_check;
 pub use report::{CoverageGap, ProcessSummary, RankStatus, Report, Traffic, Verdict};
+pub use so_far::{RankNow, Whereabouts};
 use trace::{Family, GapKind, Mode, Record, Time, threads::Stall};
 use views::{
     hang,

@@ -145,6 +145,11 @@ impl Calls {
         })
     }
 
+    pub fn open(&self) -> Vec<Call> {
+        let call = |(thread, at): (_, usize)| self.decode(&self.threads[&thread][at], None);
+        self.in_flight().map(call).collect()
+    }
+
     pub fn oldest(&self, now: Time) -> Option<Duration> {
         let began = |(thread, at): (_, usize)| self.threads[&thread][at].event.head.time;
         let first = self.in_flight().map(began).min()?;

@@ -52,7 +52,7 @@ use tokio::{
 use crate::{
     catalog::{Entry, Selection},
     host::{cgroup::Cgroup, clock, memory::Mapping, rdma::Sysfs, view::Variables},
-    trace::{Gap, GapKind, Record, Time},
+    trace::{Call, Gap, GapKind, Record, Time},
 };
 
 /// How long a file system or a driver may take to answer. The ring holds the calls meanwhile.
@@ -252,6 +252,16 @@ impl Capture {
 
     pub fn oldest_in_flight(&mut self, now: Time) -> Option<Duration> {
         self.stream.calls().oldest(now)
+    }
+
+    /// The call that each thread is in, without its result.
+    pub fn in_flight(&mut self) -> Vec<Call> {
+        self.stream.calls().open()
+    }
+
+    /// When the latest periodic reading of the ports began that has ended.
+    pub fn ports_read(&self) -> Option<Time> {
+        self.stream.ports_read()
     }
 
     pub fn job_gone(&self) -> bool {

@@ -4,7 +4,10 @@ use std::time::{Duration, Instant};
 
 use nix::time::{ClockId, clock_gettime};
 
-use crate::{host::timeout::Pending, trace::Record};
+use crate::{
+    host::{clock, timeout::Pending},
+    trace::{Record, Time},
+};
 
 /// A little under a second, so that no tick of one second is missed.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(900);
@@ -38,6 +41,8 @@ impl Demand {
 pub struct Periodic {
     under_way: Option<Pending<(Vec<Record>, Duration)>>,
     began: Option<Instant>,
+    /// When the latest reading began that has ended.
+    pub last_read: Option<Time>,
     cost: Duration,
     /// The greatest since the last reading began.
     demand: Demand,
@@ -66,6 +71,8 @@ impl Periodic {
             return Vec::new();
         };
         (self.under_way, self.cost) = (None, cost);
+        let age = self.began.map(|then| then.elapsed().as_nanos() as u64);
+        self.last_read = age.map(|age| Time(clock::now().0.saturating_sub(age)));
         records
     }
 }
@@ -79,7 +86,7 @@ mod tests {
     use std::sync::mpsc;
 
     use super::*;
-    use crate::trace::{Gap, GapKind, Time};
+    use crate::trace::{Gap, GapKind};
 
     #[test]
     fn a_costly_reading_is_rarer_the_less_it_is_needed() {

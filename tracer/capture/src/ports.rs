@@ -148,6 +148,10 @@ impl Ports {
         })
     }
 
+    pub fn last_read(&self) -> Option<Time> {
+        self.watching.last_read
+    }
+
     /// How the counters of every device that was used have changed.
     pub fn counters(&mut self) -> Vec<Record> {
         let baselines = self.baselines.clone();

@@ -169,6 +169,10 @@ impl Stream {
         self.state.environment.sample()
     }
 
+    pub fn ports_read(&self) -> Option<Time> {
+        self.state.environment.ports.last_read()
+    }
+
     pub fn watch_closely(&mut self) {
         self.state.environment.is_watched = true;
     }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use clap::{Args, Command, FromArgMatches};
+use clap::Args;
 use nix::unistd::dup2_stdout;
 
 use super::{
@@ -53,10 +53,8 @@ pub struct Options {
 impl Options {
     /// What `ibtrace --quiet -- JOB` would be given.
     fn tracing(&self, job: &[OsString]) -> Result<Trace> {
-        let words = ["ibtrace", "--quiet", "--"].map(OsString::from);
-        let parser = Trace::augment_args(Command::new("ibtrace"));
-        let matches = parser.try_get_matches_from(words.iter().chain(job))?;
-        let mut tracing = Trace::from_arg_matches(&matches)?;
+        let words = ["--quiet", "--"].map(OsString::from);
+        let mut tracing = Trace::parse(words.iter().chain(job))?;
         tracing.secrets = self.secrets;
         tracing.data_path = self.data_path;
         Ok(tracing)

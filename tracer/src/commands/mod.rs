@@ -13,6 +13,7 @@ mod node_list;
 pub mod reference;
 pub mod rules;
 pub mod snapshot;
+pub mod top;
 pub mod trace;
 
 use std::{

@@ -5,7 +5,8 @@ use serde_json::Value;
 
 use crate::{
     analysis::{Analysis, Report, Verdict},
-    output::{live, report, terminal::Painter},
+    commands::top::{Meter, Moment},
+    output::{live, report, steady::Steady, terminal::Painter},
     trace::{GapKind, Record, reader, writer::write_line},
 };
 
@@ -126,6 +127,10 @@ pub fn check_records(records: &[Record]) -> Option<Report> {
         expect_inert(&line);
     }
 
+    if written.len() % 4 == 1 {
+        check_live_views(records);
+    }
+
     let report = report_on(records);
     let text = report::render(&report, PLAIN);
     expect_inert(&text);
@@ -149,6 +154,24 @@ pub fn check_records(records: &[Record]) -> Option<Report> {
         assert!(is_steady, "the same records give two reports\n{text}");
     }
     (records.len() > 1).then_some(report)
+}
+
+/// The summaries of the live view, and what `top` shows halfway and at the end.
+fn check_live_views(records: &[Record]) {
+    let (mut steady, mut meter, mut analysis) =
+        (Steady::default(), Meter::default(), Analysis::default());
+    for part in records.chunks(records.len().div_ceil(2).max(1)) {
+        let mut moment = Moment::default();
+        for record in part {
+            steady.fold(record, None, None);
+            analysis.feed(record.clone());
+            moment.now = record.time().unwrap_or(moment.now);
+        }
+        moment.ports_read = Some(moment.now);
+        meter.add(None, &mut analysis, &moment);
+        expect_inert(&meter.take_board(moment.now).block(PLAIN));
+        expect_inert(&steady.take_lines(moment.now, PLAIN));
+    }
 }
 
 fn check_log(input: &[u8]) -> bool {

@@ -17,3 +17,4 @@ pub mod steady;
 pub mod store;
 pub mod terminal;
 mod threads;
+pub mod top;

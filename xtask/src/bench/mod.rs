@@ -5,9 +5,11 @@ mod dumps;
 mod explain;
 mod gloo;
 mod overhead;
+mod pytorch;
 mod snapshot;
 mod spread;
 mod starts;
+mod top;
 mod tracer;
 mod traces;
 
@@ -39,6 +41,8 @@ const ALL: &[(&str, Benchmark)] = &[
     ("dumps", dumps::run),
     // A snapshot of a hung PyTorch job.
     ("snapshot", snapshot::run),
+    // The CPU time of `top` on a PyTorch job at work.
+    ("top", top::run),
 ];
 
 #[derive(clap::Args)]

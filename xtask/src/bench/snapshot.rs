@@ -1,8 +1,6 @@
 //! How long a snapshot of a hung PyTorch job takes.
 
-use std::io::{BufRead, BufReader};
 use std::path::Path;
-use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -11,12 +9,11 @@ use serde_json::{Value, json};
 
 use super::Options;
 use super::attach::{prepare, summary};
+use super::pytorch::{self, RANKS};
 use crate::command::Running;
 use crate::lab::gpu;
-use crate::paths;
 use crate::tracer;
 
-const RANKS: usize = 8;
 const THREADS: usize = 60;
 const TARGET: Duration = Duration::from_secs(3);
 
@@ -27,7 +24,7 @@ pub fn run(options: &Options) -> Result<()> {
         return Ok(());
     };
     let scratch = tempfile::tempdir()?;
-    let ranks = start_job(scratch.path(), &lab)?;
+    let ranks = pytorch::start("hung_rank.py", THREADS, scratch.path(), &lab)?;
     let once = |_| measure(&ibtrace, &ranks, scratch.path());
     // The ranks say that they wait just before they do.
     let _ = once(0);
@@ -38,36 +35,6 @@ pub fn run(options: &Options) -> Result<()> {
     );
     summary("snapshot", times, TARGET);
     Ok(())
-}
-
-/// Returns once the job hangs.
-fn start_job(scratch: &Path, lab: &Path) -> Result<Vec<Running>> {
-    let start = |rank: usize| {
-        let (root, threads) = (paths::root(), THREADS.to_string());
-        cmd!(
-            "{root}/tests/lab/gpu/with-gpus python3 {root}/tests/fixtures/hung_rank.py {scratch}/store {threads}"
-        )
-        .envs([
-            ("RANK", rank.to_string()),
-            ("WORLD_SIZE", RANKS.to_string()),
-        ])
-        .env("IBTRACE_LAB", lab)
-        .envs([("TORCH", gpu::PYTORCH), ("NCCL_RAS_ADDR", "127.0.0.1:0")])
-        .stdout(Stdio::piped())
-        .spawn()
-        .map(Running)
-        .context("cannot start the lab's PyTorch")
-    };
-    let mut ranks = (0..RANKS).map(start).collect::<Result<Vec<_>>>()?;
-    for rank in &mut ranks {
-        let output = BufReader::new(rank.0.stdout.as_mut().context("no pipe")?);
-        let waits = output
-            .lines()
-            .map_while(Result::ok)
-            .any(|line| line.ends_with("waiting"));
-        ensure!(waits, "a rank did not start");
-    }
-    Ok(ranks)
 }
 
 /// From the start to the exit. The limit is lifted, so that it is the whole work that is timed.

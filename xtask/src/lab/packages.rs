@@ -6,6 +6,8 @@ use crate::apt::Sign::{File, Program, Runs};
 
 pub const PIP: Package = Package("python3-pip", Runs("python3", &["-m", "pip", "--version"]));
 
+pub const TMUX: Package = Package("tmux", Program("tmux"));
+
 /// Fetching real NCCL and running it on a verbs device.
 pub const NCCL: &[Package] = &[
     Package("binutils", Program("nm")),
@@ -38,6 +40,7 @@ pub const TESTS: &[Package] = &[
     Package("strace", Program("strace")),
     Package("systemd", Program("systemd-analyze")),
     Package("sudo", Program("sudo")),
+    TMUX,
 ];
 
 /// Programs that only the score runs.

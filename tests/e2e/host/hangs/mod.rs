@@ -1,8 +1,8 @@
 //! Jobs that hang: real NCCL on the stand-in GPU.
 
 mod live;
-mod pytorch;
-mod ranks;
+pub mod pytorch;
+pub mod ranks;
 mod snapshots;
 mod traced;
 mod untraced;

@@ -72,6 +72,8 @@ pub struct Communicators {
     pub turn: u64,
     pub operations: u64,
     pub bytes: u64,
+    /// When it last launched a graph that is not known to hold operations.
+    pub unknown_replay: Option<Time>,
 }
 
 fn signed(call: &Call, name: &str) -> Option<i64> {
@@ -228,6 +230,8 @@ impl Communicators {
             let replayed = |(id, it): &(Id, Operation)| (*id, it.replayed_by(call));
             let mut operations = graph.operations.iter().map(replayed).collect();
             self.launch(&mut operations, streams, &mut Vec::new());
+        } else if call.name == super::graphs::LAUNCH {
+            self.unknown_replay = Some(call.time);
         }
     }
 

@@ -9,7 +9,7 @@ use super::{
     streams::Streams,
 };
 use crate::{
-    catalog::meaning::NOT_READY,
+    catalog::meaning::{Effect, NOT_READY},
     trace::{Call, Family, Time},
 };
 
@@ -90,6 +90,21 @@ fn uncounted(counted: &mut Time, start: Time, end: Time) -> Duration {
     new
 }
 
+fn awaits_gpu(name: &str) -> bool {
+    name.ends_with("Synchronize") || name.starts_with("cuMemcpyDtoH")
+}
+
+/// The latest turn of operations that a call which waits for the GPU has before it.
+fn awaited_turn(call: &Call, communicators: &Communicators, streams: &Streams) -> Option<u64> {
+    let names_one = call.args.contains_key("hStream") || call.args.contains_key("hEvent");
+    match names_one {
+        true => streams
+            .awaited_by(call)
+            .and_then(|(clock, _)| clock.iter().map(|(_, turn)| *turn).max()),
+        false => Some(communicators.turn),
+    }
+}
+
 impl Pace {
     /// From the first operation to the latest call that counts, at most a few hundred.
     pub fn marks(&self) -> Vec<Mark> {
@@ -100,6 +115,27 @@ impl Pace {
 
     pub fn total(&self) -> &Mark {
         &self.total
+    }
+
+    /// From when on a wait that has not ended will count as waiting, given the calls that are in flight.
+    pub fn waiting_since<'a>(
+        &self,
+        in_flight: impl Iterator<Item = &'a Call>,
+        communicators: &Communicators,
+        streams: &Streams,
+    ) -> Option<Time> {
+        let is_wait = |call: &&Call| match call.effect() {
+            _ if call.tid != call.pid && !self.launchers.contains(&call.tid) => false,
+            Effect::Enqueues(_) | Effect::EndsGroup => true,
+            _ if call.creates_communicator() => true,
+            _ => {
+                awaits_gpu(&call.name)
+                    && awaited_turn(call, communicators, streams) > Some(self.awaited.0)
+            }
+        };
+        let spinning = self.polling_since.filter(|_| self.asks_for_errors);
+        let begun = in_flight.filter(is_wait).map(|call| call.time);
+        Some(begun.chain(spinning).min()?.max(self.blocked_until))
     }
 
     /// Takes note of a call that has returned, before `streams` does.
@@ -149,7 +185,7 @@ impl Pace {
         if call.family() == Family::Nccl && !targets.is_empty() {
             let new = self.blocked(call, call.time);
             self.total.waiting = self.total.waiting.saturating_add(new);
-        } else if is_spin || name.ends_with("Synchronize") || name.starts_with("cuMemcpyDtoH") {
+        } else if is_spin || awaits_gpu(name) {
             let since = self.polling_since.take_if(|_| is_spin);
             self.wait(call, since.unwrap_or(call.time), communicators, streams);
         } else if !has_launched {
@@ -185,13 +221,7 @@ impl Pace {
     }
 
     fn wait(&mut self, call: &Call, since: Time, communicators: &Communicators, streams: &Streams) {
-        let names_one = call.args.contains_key("hStream") || call.args.contains_key("hEvent");
-        let turn = match names_one {
-            true => streams
-                .awaited_by(call)
-                .and_then(|(clock, _)| clock.iter().map(|(_, turn)| *turn).max()),
-            false => Some(communicators.turn),
-        };
+        let turn = awaited_turn(call, communicators, streams);
         let new = self.blocked(call, since);
         // An asynchronous copy blocks only into pageable memory, so its return proves nothing.
         let is_over = !call.name.ends_with("Async");

@@ -12,6 +12,8 @@ mod rank_status;
 mod standstill;
 mod traffic;
 
+use std::collections::HashSet;
+
 pub use gaps::CoverageGap;
 pub use headline::Headline;
 pub use rank_status::RankStatus;
@@ -65,6 +67,9 @@ pub struct ProcessSummary {
     pub calls: u64,
     pub socket_calls: u64,
     pub exit: Option<Status>,
+    /// Whether the others still keep waiting for it.
+    #[serde(skip)]
+    pub is_late: bool,
 }
 
 impl Report {
@@ -89,9 +94,12 @@ impl Report {
         let communicators = traffic::collect(&view, &view.hang.groups);
         let (log_notes, log_gaps) = log::remarks(&log, logs.dropped, &findings);
         gaps.extend(log_gaps);
-        let processes: Vec<_> = (job.processes.iter().zip(who.clone()).zip(ranks))
-            .filter(|((process, _), _)| process.involvement != Involvement::None)
-            .map(|((process, who), rank)| ProcessSummary {
+        let still = view.late_ranks().iter().filter(|it| !it.has_ended);
+        let late: HashSet<_> = still.flat_map(|it| &it.late).map(|it| it.index).collect();
+        let processes: Vec<_> = (job.processes.iter().zip(who.clone()).zip(ranks).enumerate())
+            .filter(|(_, ((process, _), _))| process.involvement != Involvement::None)
+            .map(|(index, ((process, who), rank))| ProcessSummary {
+                is_late: late.contains(&index),
                 who,
                 rank_source: rank.map(|rank| rank.rank_source),
                 command: process.facts.command.clone(),

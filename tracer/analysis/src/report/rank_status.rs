@@ -25,6 +25,11 @@ pub struct RankStatus {
     pub ranks: Vec<u32>,
     /// The nearest frames of their main threads, if those were read.
     pub stack: Option<String>,
+    #[serde(skip)]
+    pub pids: Vec<u32>,
+    /// Such as `all-reduce 8812`, if they wait.
+    #[serde(skip)]
+    pub waits_in: Option<String>,
 }
 
 /// The most ranks first. It is empty unless a rank has waited too long, or a snapshot was taken.
@@ -85,6 +90,8 @@ pub fn fold(view: &JobView, blockers: &Blockers) -> Vec<RankStatus> {
             text: subject(view, &all, &one, &many),
             ranks,
             stack,
+            pids: all.iter().filter_map(|it| view.who[*it].pid).collect(),
+            waits_in: one.strip_prefix("waits in ").map(String::from),
         }
     });
     rank_status.collect()

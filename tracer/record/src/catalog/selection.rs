@@ -9,6 +9,8 @@ use crate::trace::Family;
 pub struct Selection {
     pub data_path: bool,
     pub launches: bool,
+    /// Whether the incidental calls are left out.
+    pub lean: bool,
     /// Empty for all.
     pub families: Vec<Family>,
     /// Names, in which `*` stands for anything. Empty for all.
@@ -19,7 +21,7 @@ impl Selection {
     pub fn admits(&self, entry: &Entry) -> bool {
         let name = entry.name;
         let asked_for = match entry.signature.tier {
-            Tier::Always => true,
+            Tier::Always => !(self.lean && entry.signature.is_incidental),
             Tier::DataPath => self.data_path,
             Tier::Launches => self.launches,
         };

@@ -273,6 +273,8 @@ pub struct Signature {
     pub tier: Tier,
     /// Whether its probe may be removed for a while to keep within the budget.
     pub sheddable: bool,
+    /// Whether it is made at every step, and tells nothing of progress or of waits.
+    pub is_incidental: bool,
     pub fold: u8,
     pub extra: u8,
     pub effect: Effect,
@@ -309,6 +311,7 @@ pub(super) const fn call(
         operation: None,
         tier: Tier::Always,
         sheddable: false,
+        is_incidental: false,
         fold: fold::NONE,
         extra: extra::NONE,
         effect: Effect::None,
@@ -406,6 +409,11 @@ impl Signature {
     pub(super) const fn sheddable(mut self) -> Self {
         self.sheddable = true;
         self
+    }
+
+    pub(super) const fn incidental(mut self) -> Self {
+        self.is_incidental = true;
+        self.sheddable()
     }
 
     pub(super) const fn only_with(mut self, tier: Tier) -> Self {

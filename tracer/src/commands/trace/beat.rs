@@ -13,6 +13,10 @@ impl Beat {
         Self { every, due }
     }
 
+    pub fn restart(&mut self) {
+        *self = Self::new(self.every);
+    }
+
     /// Says yes once for each beat. It does not drift, and beats that were missed are left out.
     pub fn has_come(&mut self) -> bool {
         let Some(late) = Instant::now().checked_duration_since(self.due) else {

@@ -59,6 +59,7 @@ pub fn probing(options: &Trace) -> Result<Options> {
     let selection = Selection {
         data_path: options.data_path,
         launches: options.launches,
+        lean: options.top.is_some(),
         families: families.copied().collect(),
         names: options.calls.clone(),
     };
@@ -75,6 +76,11 @@ pub fn probing(options: &Trace) -> Result<Options> {
 
 /// The record that tells a later reader what was left out.
 pub fn filter_gap(options: &Trace, probing: &Options) -> Option<Record> {
+    if probing.selection.lean {
+        let detail = "to stay cheap, top does not trace the calls that set a thread's context, ask about a stream's capture or read an event's time";
+        let gap = Gap::new(clock::now(), GapKind::Shed, None, detail);
+        return Some(Record::Gap(gap));
+    }
     let libraries = options
         .library
         .iter()

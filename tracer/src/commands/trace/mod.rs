@@ -16,13 +16,13 @@ use anyhow::{Context, Result};
 pub use choices::find_process;
 pub use files::Files;
 use jobs::Patrol;
-pub use options::Trace;
+pub use options::{Trace, stall};
 pub use signals::Signals;
 use sinks::Sinks;
 use tokio::{sync::oneshot, time};
 use view::View;
 
-use super::exit;
+use super::{exit, top::Moment};
 use crate::{
     analysis::{
         Verdict,
@@ -190,7 +190,7 @@ async fn attach(
 ) -> Result<u8> {
     wait_for_errors(BRIEFLY);
     let mut tracing = Tracing::begin(options, loaded.attach(target)?, &mut sinks);
-    if !options.json {
+    if !options.json && options.top.is_none() {
         let job = if options.all { "each" } else { "the" };
         status(format!(
             "tracing; the report follows when {job} job ends, or on Ctrl-C"
@@ -198,6 +198,7 @@ async fn attach(
     }
     let mut stop = signals.stop_request()?;
     let outcome = tracing.follow(options.duration, &mut stop, true).await;
+    tracing.sinks.stop_refreshing();
     tracing.finish_reading().await;
     let verdict = tracing.conclude(outcome.err().unwrap_or(Ending::Signal), None, None);
     Ok(if sinks.failed {
@@ -253,7 +254,10 @@ struct Tracing<'a> {
 }
 
 impl<'a> Tracing<'a> {
-    fn begin(options: &Trace, capture: Capture, sinks: &'a mut Sinks) -> Self {
+    fn begin(options: &Trace, mut capture: Capture, sinks: &'a mut Sinks) -> Self {
+        if options.top.is_some() {
+            capture.watch_closely();
+        }
         sinks.begin();
         Self {
             capture,
@@ -321,6 +325,11 @@ impl<'a> Tracing<'a> {
                     let now = capture.catch_up(|records| sinks.take(records));
                     patrol.tick(capture, sinks, now);
                     sinks.tick(now, capture.oldest_in_flight(now));
+                    sinks.refresh(|| Moment {
+                        now,
+                        in_flight: capture.in_flight(),
+                        ports_read: capture.ports_read(),
+                    });
                     let due = sinks.due().map_or(patrol.due, |due| patrol.due.min(due.into()));
                     tick.as_mut().reset(due);
                 }

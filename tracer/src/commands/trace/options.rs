@@ -2,11 +2,11 @@
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use clap::{ArgGroup, Args, ValueEnum, value_parser};
+use clap::{ArgGroup, Args, Command, FromArgMatches, ValueEnum, value_parser};
 
 use crate::commands::{
     args::{Secrets, duration},
-    export,
+    export, top,
 };
 
 const CALLS: &str = "Which calls";
@@ -86,6 +86,20 @@ pub struct Trace {
     /// Start this command and trace it from its first call
     #[arg(last = true, value_name = "COMMAND")]
     pub job: Vec<OsString>,
+    /// For `ibtrace top`: how the board is shown, which takes the place of the live view.
+    #[arg(skip)]
+    pub top: Option<top::Form>,
+}
+
+impl Trace {
+    /// What `ibtrace WORDS` is given.
+    pub fn parse(
+        words: impl IntoIterator<Item = impl Into<OsString>>,
+    ) -> clap::error::Result<Self> {
+        let parser = Self::augment_args(Command::new("ibtrace").no_binary_name(true));
+        let words = words.into_iter().map(Into::into);
+        Self::from_arg_matches(&parser.try_get_matches_from::<_, OsString>(words)?)
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -116,7 +130,7 @@ fn backlog(text: &str) -> Result<usize, String> {
     crate::output::ring::size(text).map(|bytes| bytes.try_into().unwrap_or(usize::MAX))
 }
 
-fn stall(text: &str) -> Result<Duration, String> {
+pub fn stall(text: &str) -> Result<Duration, String> {
     let time = Some(duration(text)?).filter(|time| !time.is_zero());
     time.ok_or_else(|| "give a time above 0, such as 30s".into())
 }

@@ -2,6 +2,7 @@
 
 use std::{
     io, mem,
+    sync::Arc,
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
@@ -15,7 +16,11 @@ use crate::{
         diff::Recording,
         jobs::{Job, Jobs, Weight},
     },
-    commands::export::{Live, News},
+    commands::{
+        export::{Live, News},
+        top::{Display, Moment},
+    },
+    host::clock,
     outfile::{Keeper, OutFile},
     output::{
         store::Store,
@@ -103,6 +108,7 @@ impl Sinks {
                 Err(error) => self.fail(format!("cannot start a thread: {error}")),
             }
         }
+        self.show(View::begin);
         self.show_and_analyse(first);
     }
 
@@ -162,6 +168,37 @@ impl Sinks {
         }
     }
 
+    /// Has `top` show the jobs anew, if that is due.
+    pub fn refresh(&mut self, moment: impl FnOnce() -> Moment) {
+        let Some(View {
+            top: Some(top),
+            beat,
+            ..
+        }) = &mut self.view
+        else {
+            return;
+        };
+        if beat.has_come() && top.is_live {
+            let moment = moment();
+            for id in self.jobs.ids() {
+                if let Some(job) = self.jobs.get_mut(id) {
+                    let name = job.name().map(String::from);
+                    (top.meter).add(name.as_deref(), &mut job.sink.analysis, &moment);
+                }
+            }
+            top.refresh(moment.now);
+        }
+    }
+
+    fn top(&mut self) -> Option<&mut Display> {
+        self.view.as_mut()?.top.as_mut()
+    }
+
+    /// `top` shows no further interval, and gives the terminal back.
+    pub fn stop_refreshing(&mut self) {
+        self.top().into_iter().for_each(Display::stop);
+    }
+
     fn tell(&mut self, news: Vec<News>) {
         if let Some(exports) = &self.exports {
             exports.tell(&news);
@@ -170,23 +207,28 @@ impl Sinks {
     }
 
     /// Tells what is left to tell of a job, and gives its report if it is worth one.
-    fn conclude(&mut self, mut job: Job<LiveJob>) -> Option<Report> {
+    fn conclude(&mut self, mut job: Job<LiveJob>) -> Option<Arc<Report>> {
         let recorded = self.recording.as_ref().map(Recording::report);
         let report = recorded.unwrap_or_else(|| job.sink.analysis.report().of_job(job.name()));
         self.tell(job.sink.watch.finish(&report));
         let weight = Some(Weight::of(&report)).filter(|it| *it != Weight::Bystander)?;
         self.worst = self.worst.max(Some(weight));
         self.exports.iter().for_each(|it| it.conclude(&report));
+        let report = Arc::new(report);
+        if let Some(top) = self.top() {
+            (top.meter).add_ended(&job.sink.analysis, &report, clock::now());
+        }
         Some(report)
     }
 
     /// Stores the findings that have not been told, and ends the file. Gives the reports that are still due.
-    pub fn close_trace(&mut self) -> Vec<Report> {
+    pub fn close_trace(&mut self) -> Vec<Arc<Report>> {
         let jobs = self.jobs.finish(None).into_iter();
         let mut reports = Vec::from_iter(jobs.filter_map(|job| self.conclude(job)));
         if self.worst.is_none() {
             reports.extend(self.conclude(self.jobs.idle_host()));
         }
+        self.top().into_iter().for_each(Display::finish);
         self.store(Store::close);
         self.exports.iter_mut().for_each(Live::close);
         reports
@@ -201,7 +243,7 @@ impl Sinks {
 
     /// Shows the reports, and waits for every output. They are the last thing said, unless a file or a
     /// collector would hold them up. Gives the worst verdict of the run.
-    pub fn show_reports(&mut self, reports: &[Report]) -> Verdict {
+    pub fn show_reports(&mut self, reports: &[Arc<Report>]) -> Verdict {
         let deadline = Instant::now() + BRIEFLY;
         let is_prompt = self.file.as_ref().is_none_or(|file| file.wait(BRIEFLY))
             && self.exports.as_ref().is_none_or(|it| it.wait(deadline));

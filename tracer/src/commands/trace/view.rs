@@ -5,6 +5,7 @@ use std::{io, mem, time::Duration};
 use super::{Trace, beat::Beat};
 use crate::{
     analysis::{Report, words::counted},
+    commands::top::Display,
     host::clock,
     output::{
         export::json::write_line,
@@ -33,14 +34,17 @@ pub struct View {
     /// `None` where each call is shown.
     steady: Option<Steady>,
     pub beat: Beat,
+    pub top: Option<Display>,
 }
 
 impl View {
     pub fn open(options: &Trace) -> io::Result<Self> {
         let stream = Self::stream(options);
+        let spool = stream.spool(Self::backlog(options, stream))?;
         Ok(Self {
             stream,
-            spool: stream.spool(Self::backlog(options, stream))?,
+            top: (options.top).map(|form| Display::new(form, spool.clone())),
+            spool,
             painter: stream.painter(),
             json: options.json,
             quiet: options.quiet,
@@ -49,7 +53,7 @@ impl View {
             lines: Vec::new(),
             skips: Skips::default(),
             steady: (!options.verbose).then(Steady::default),
-            beat: Beat::new(SUMMARY_EVERY),
+            beat: Beat::new(options.top.map_or(SUMMARY_EVERY, |form| form.interval)),
         })
     }
 
@@ -70,6 +74,17 @@ impl View {
         } else {
             options.backlog
         }
+    }
+
+    /// The probes are live.
+    pub fn begin(&mut self) -> io::Result<()> {
+        self.beat.restart();
+        self.top.as_mut().map_or(Ok(()), Display::begin)
+    }
+
+    /// Whether the stream holds nothing but JSON Lines, so that reports go to standard error.
+    fn is_json_lines(&self) -> bool {
+        self.shows_records() || (self.json && self.top.is_some())
     }
 
     pub fn wants(&self, record: &Record) -> bool {
@@ -118,7 +133,7 @@ impl View {
 
     /// The view has had the records of all that happened until `now`.
     pub fn tick(&mut self, now: Time) {
-        if self.beat.has_come() {
+        if self.top.is_none() && self.beat.has_come() {
             self.begin_batch();
             self.summarise(now);
         }
@@ -159,7 +174,7 @@ impl View {
     /// A reader that has stopped must not make the reports of job after job pile up.
     pub fn add_early_report(&mut self, report: &Report) {
         let is_full = |spool: &Spool<Stream>| spool.room() == Room::Nothing;
-        let errors = (self.json && !self.quiet).then(|| Stream::Error.spool(0).ok());
+        let errors = self.is_json_lines().then(|| Stream::Error.spool(0).ok());
         if is_full(errors.flatten().as_ref().unwrap_or(&self.spool)) {
             let job = report.job.as_deref().unwrap_or_default();
             return terminal::status(format!(
@@ -173,14 +188,13 @@ impl View {
     pub fn add_report(&mut self, report: &Report) {
         self.state_loss();
         let text = match (self.json, self.quiet) {
-            (true, true) => serde_json::to_string(report).unwrap_or_default() + "\n",
-            // The stream holds nothing but records.
-            (true, false) => {
+            _ if self.is_json_lines() => {
                 if self.stream == Stream::Output {
                     terminal::write_error(&report::render(report, Stream::Error.painter()));
                 }
                 String::new()
             }
+            (true, _) => serde_json::to_string(report).unwrap_or_default() + "\n",
             (false, true) if report.job.is_some() => report::render(report, self.painter) + "\n",
             (false, true) => report::render(report, self.painter),
             (false, false) => format!("\n{}", report::render(report, self.painter)),

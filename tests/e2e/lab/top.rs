@@ -1,0 +1,62 @@
+//! `ibtrace top --all`, with traffic through a real port.
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use support::{Scratch, Test, ibtrace, source};
+
+use super::GUEST;
+use crate::host::top::wait_for_board;
+
+pub fn tests() -> Vec<Test> {
+    vec![Test::new(
+        "top::two_jobs_and_their_port",
+        &[GUEST],
+        two_jobs,
+    )]
+}
+
+fn two_jobs(scratch: &Scratch) -> Result<()> {
+    let mut top = scratch.spawn("top", ibtrace().args(["top", "--all", "--json"]))?;
+    wait_for_board(scratch, |it| it["jobs"] == json!([]))?;
+    let start = |job: &str, words: &[&str]| {
+        let mut pair = Command::new(source("lab/pair"));
+        scratch.spawn(job, pair.args(words).env("SLURM_JOB_ID", job))
+    };
+    let busy = start("17", &["ibv_rc_pingpong", "-e", "-n", "100000000"])?;
+    let other = start("18", &["rping", "-C", "100000000"])?;
+    let rows = |board: &Value, job: &str| {
+        let ranks = board["ranks"].as_array().into_iter().flatten();
+        ranks.filter(|it| it["job"] == job).count()
+    };
+    let sent = |board: &Value| board["ports"][0]["sent_bytes_per_second"].as_f64();
+    let board = wait_for_board(scratch, |it| {
+        (rows(it, "slurm-17"), rows(it, "slurm-18")) == (2, 2) && sent(it) > Some(0.0)
+    })?;
+    let ports = board["ports"].as_array().into_iter().flatten();
+    let ports = Value::from_iter(ports.map(|it| json!([it["device"], it["port"], it["state"]])));
+    assert_eq!(ports, json!([["rxe0", 1, "ACTIVE"]]));
+    // They do not use NCCL.
+    ensure!(
+        board["ranks"][0]["collectives_per_second"].is_null(),
+        "{board:#}"
+    );
+
+    drop(other);
+    wait_for_board(scratch, |it| {
+        (rows(it, "slurm-17"), rows(it, "slurm-18")) == (2, 0)
+    })?;
+    let group = format!("kill -STOP -{}", busy.pid());
+    scratch
+        .run("stop", Command::new("sh").args(["-c", &group]))?
+        .expect_code(0)?;
+    wait_for_board(scratch, |it| sent(it) == Some(0.0))?;
+    top.signal(libc::SIGINT)?;
+    let said = top.wait()?.stderr;
+    ensure!(
+        said.contains("slurm-17") && said.contains("slurm-18"),
+        "{said}"
+    );
+    Ok(())
+}
