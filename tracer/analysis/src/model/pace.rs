@@ -21,6 +21,7 @@ const MAX_WAITS_IN_STEP: u32 = 16;
 /// The usual wait is the median of this many steps.
 const RECENT_STEPS: usize = 5;
 const MAX_THREADS: usize = 16;
+const COPY: &str = "cuMemcpyDtoH";
 /// A call that returns sooner has not blocked.
 const BLOCKING: Duration = Duration::from_millis(1);
 
@@ -63,6 +64,8 @@ pub struct Pace {
     pub blocked_in: Vec<&'static str>,
     /// Whether it has enqueued operations by launching a CUDA graph.
     pub replays: bool,
+    awaits_streams: bool,
+    has_copied: bool,
     launchers: Vec<u32>,
     launched: Time,
     /// The turn and the bytes up to which it has waited, and when that ended.
@@ -91,7 +94,7 @@ fn uncounted(counted: &mut Time, start: Time, end: Time) -> Duration {
 }
 
 fn awaits_gpu(name: &str) -> bool {
-    name.ends_with("Synchronize") || name.starts_with("cuMemcpyDtoH")
+    name.ends_with("Synchronize") || name.starts_with(COPY)
 }
 
 /// The latest turn of operations that a call which waits for the GPU has before it.
@@ -136,6 +139,11 @@ impl Pace {
         let spinning = self.polling_since.filter(|_| self.asks_for_errors);
         let begun = in_flight.filter(is_wait).map(|call| call.time);
         Some(begun.chain(spinning).min()?.max(self.blocked_until))
+    }
+
+    /// PyTorch follows a copy to the host by a wait for its stream. Traces of 0.1.0 lack those copies.
+    pub fn may_block_in_copies(&self) -> bool {
+        self.awaits_streams && !self.has_copied
     }
 
     /// Takes note of a call that has returned, before `streams` does.
@@ -225,6 +233,7 @@ impl Pace {
         let new = self.blocked(call, since);
         // An asynchronous copy blocks only into pageable memory, so its return proves nothing.
         let is_over = !call.name.ends_with("Async");
+        self.has_copied |= call.name.starts_with(COPY);
         let total = &mut self.total;
         let Some(turn) = turn.filter(|turn| *turn > self.awaited.0) else {
             total.gpu_ns = total.gpu_ns.saturating_add(nanos(new));
@@ -243,6 +252,7 @@ impl Pace {
             let bytes = communicators.bytes.wrapping_sub(self.awaited.1);
             self.awaited = (turn, communicators.bytes, call.end());
             self.waiter = Some(call.tid);
+            self.awaits_streams |= call.name == "cuStreamSynchronize";
             self.end_wait(bytes);
         }
     }

@@ -54,8 +54,8 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
     };
 
     let (name, other) = (view.who[late.index].short(), view.who[peer.index].short());
-    let (time, verb) = (words::seconds(late.duration()), lateness.late.len() > 1);
-    let cost = match (lateness.has_ended, verb) {
+    let (time, are_several) = (words::seconds(late.duration()), lateness.late.len() > 1);
+    let cost = match (lateness.has_ended, are_several) {
         (true, _) => format!("kept the others waiting for {} of {time}", percent(share)),
         (_, true) => format!("keep the others waiting for {} of the time", percent(share)),
         (_, false) => format!(
@@ -68,14 +68,11 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
         Pattern::Behind => format!(
             "over {time}, {other} had unfinished collectives for {usual} of the time, and {name} for {own}"
         ),
-        _ => {
-            let step = late.duration().as_secs_f64() / lateness.steps.max(1.0) * 1e3;
-            format!(
-                "over {time} and {:.0} steps of {step:.0} ms, {other} waited for {usual} of the time and {name} for {own}: it comes {:.1} ms late",
-                lateness.steps,
-                step * share
-            )
-        }
+        _ => format!(
+            "over {time}, {other} waited for {usual} of the time and {name} for {own}: {:.1} ms less, {:.0} times",
+            share * late.duration().as_secs_f64() / lateness.steps.max(1.0) * 1e3,
+            lateness.steps,
+        ),
     };
     let mut diagnosis = RULE
         .says(confidence, format!("{} {cost}", late_ones(view, lateness)))

@@ -17,6 +17,8 @@ pub struct Wait {
     pub sequence: Option<u64>,
     pub operation: String,
     pub elements: Option<u64>,
+    /// Whether the watchdog of another group wrote in between, so that `group` may be that one's.
+    is_mixed_up: bool,
 }
 
 impl Wait {
@@ -70,7 +72,22 @@ impl Timeouts {
                         sequence: *sequence,
                         operation: operation.clone().unwrap_or_default(),
                         elements: *elements,
+                        is_mixed_up: false,
                     });
+                }
+                // Each group has a watchdog of its own, and they time out together.
+                Message::Timeout {
+                    sequence: sequence @ Some(_),
+                    operation: Some(operation),
+                    elements: elements @ Some(_),
+                    ..
+                } => {
+                    let wait = &mut hang.waits[places[&line.process]];
+                    let is_other = wait.sequence == *sequence
+                        && wait.is_collective()
+                        && (&wait.operation, wait.elements) != (operation, *elements);
+                    wait.is_mixed_up |= is_other && wait.group.is_none();
+                    hang.several_groups |= is_other;
                 }
                 Message::Progress {
                     group,
@@ -141,7 +158,7 @@ impl Timeouts {
         for wait in self
             .waits
             .iter()
-            .filter(|wait| wait.is_collective() && wait.sequence.is_some())
+            .filter(|wait| wait.is_collective() && wait.sequence.is_some() && !wait.is_mixed_up)
         {
             let group = wait.group.as_deref().filter(|_| self.several_groups);
             by_place

@@ -50,6 +50,28 @@ pub fn commonest(profile: &Profile) -> Option<String> {
     Some(all.max_by(|a, b| a.1.total_cmp(&b.1))?.0.0)
 }
 
+fn profile(view: &JobView, stretch: &Stretch) -> Option<Profile> {
+    (view.job.processes[stretch.index].profiles).between(stretch.from, stretch.to)
+}
+
+/// Whether a rank that seems late may itself be waiting for others, in a call that is not traced:
+/// a copy to the host, Gloo or the store.
+pub fn may_be_waiting(view: &JobView, late: &Stretch, peer: &Stretch, share: f64) -> bool {
+    let in_distributed = |stretch| {
+        let profile = profile(view, stretch).filter(|it| it.samples >= MIN_SAMPLES)?;
+        let is_inside = |it: &&SampledStack| {
+            (it.python.first()).is_some_and(|it| it.file.ends_with("/distributed_c10d.py"))
+        };
+        let inside = profile.stacks.iter().filter(is_inside);
+        Some(inside.map(|it| f64::from(it.count)).sum::<f64>() / f64::from(profile.samples))
+    };
+    let explains = |own: f64, usual: f64| own - usual >= share / 2.0;
+    let pace = &view.job.processes[late.index].work.pace;
+    pace.may_block_in_copies() && explains(late.overlapped, peer.overlapped)
+        || (in_distributed(late).zip(in_distributed(peer)))
+            .is_some_and(|(own, usual)| own >= 0.2 && explains(own, usual))
+}
+
 /// What accounts for at least half of the lateness.
 pub fn of(view: &JobView, lateness: &Lateness) -> Option<Cause> {
     let (late, peer) = (lateness.late.first()?, &lateness.typical);
@@ -57,8 +79,7 @@ pub fn of(view: &JobView, lateness: &Lateness) -> Option<Cause> {
     if explains(&(late.on_gpu, peer.on_gpu)) {
         return Some(Cause::Gpu(late.on_gpu, peer.on_gpu));
     }
-    let profile = |it: &Stretch| (view.job.processes[it.index].profiles).between(it.from, it.to);
-    let (own, usual) = (profile(late)?, profile(peer)?);
+    let (own, usual) = (profile(view, late)?, profile(view, peer)?);
     let shares = |of: fn(&Profile) -> Option<u64>| {
         let share = |it: &Profile| Some((of(it)? as f64 / it.duration_ns.max(1) as f64).min(1.0));
         share(&own).zip(share(&usual))

@@ -6,7 +6,7 @@ pub mod cause;
 mod lateness;
 mod peers;
 
-use std::collections::HashSet;
+use std::{cmp::Reverse, collections::HashSet};
 
 pub use lateness::{Lateness, Pattern};
 
@@ -15,16 +15,24 @@ use super::JobView;
 /// The costliest first. A process is late in at most one.
 pub fn late_ranks(view: &JobView) -> Vec<Lateness> {
     let sets = peers::comparable(view);
-    let mut all: Vec<_> = sets.iter().flat_map(|it| lateness::find(it)).collect();
-    all.sort_by(|a, b| {
-        let key = |it: &Lateness| (it.pattern, std::cmp::Reverse(it.compared));
-        key(a).cmp(&key(b)).then(b.share.total_cmp(&a.share))
-    });
-    let mut named = HashSet::new();
-    all.retain_mut(|it| {
-        it.late.retain(|rank| named.insert(rank.index));
-        !it.late.is_empty()
-    });
+    let mut found: Vec<_> = sets.iter().filter_map(|it| lateness::find(it)).collect();
+    found.sort_by_key(|it| (it.pattern, Reverse(it.compared)));
+    let (mut all, mut named) = (Vec::<Lateness>::new(), HashSet::new());
+    for mut new in found {
+        new.late.retain(|rank| {
+            !cause::may_be_waiting(view, rank, &new.typical, new.share) && named.insert(rank.index)
+        });
+        let host = |it: &Lateness| Some(&view.who[it.late.first()?.index].host);
+        // Each rank of a slow host may be in a communicator of its own.
+        let is_alike = |it: &&mut Lateness| {
+            (it.pattern, it.has_ended, host(it)) == (new.pattern, new.has_ended, host(&new))
+                && (0.5..2.0).contains(&(it.share / new.share))
+        };
+        match all.iter_mut().find(is_alike) {
+            Some(known) => known.late.append(&mut new.late),
+            None => all.extend((!new.late.is_empty()).then_some(new)),
+        }
+    }
     all.sort_by(|a, b| b.share.total_cmp(&a.share));
     all
 }
