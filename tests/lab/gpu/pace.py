@@ -11,6 +11,7 @@ Steps of 20 ms, in which the rank LATE (the last) may take longer. All of them e
   metrics     as slow, and each step also reduces and reads six numbers
   loader      its DataLoader has two workers, which take 160 ms for a batch
   gpu         its GPU takes 20 ms longer for each piece of work
+  kernels     the same, and the ranks copy no batch to their GPUs, and so wait only once in a step
   starved     the steps compute, and it has the lowest priority beside a busy process
   rotating    in each step another rank takes 80 ms
   shifts      every 15 steps another rank does
@@ -115,7 +116,7 @@ def main() -> None:
     gradient = reduce(SIZE)
     expect(gradient, RANKS)
     say("at work")
-    if CASE == "overlapped" or (CASE == "gpu" and IS_LATE):
+    if CASE == "overlapped" or (CASE in ("gpu", "kernels") and IS_LATE):
         os.environ["STANDIN_SLOW"] = "60000" if CASE == "overlapped" else "20000"
     hog = starve() if CASE == "starved" and IS_LATE else None
     for step in range(STEPS):
@@ -124,6 +125,10 @@ def main() -> None:
         if CASE == "no-wait":
             load_batch(step)
             dist.all_reduce(gradient)
+        elif CASE == "kernels":
+            load_batch(step)
+            dist.all_reduce(gradient.relu_())
+            gradient[0].item()
         else:
             train(step)
     if hog:

@@ -2,23 +2,19 @@
 //!
 //! A call of NCCL only enqueues, so nothing here is the time that a collective took.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::cmp::Reverse;
 
 use serde::Serialize;
 
 use crate::{
-    model::{communicator::Communicator, operation::Lane},
-    trace::{Time, number},
+    model::communicator::Communicator,
+    trace::number,
     views::{
         JobView,
-        hang::groups::{Group, GroupRank, Groups},
+        hang::groups::Groups,
+        slow::arrivals::{self, Habit},
     },
 };
-
-/// A rank is named if it is last this often, in at least this many collectives, by this much.
-const USUALLY: f64 = 0.75;
-const MIN_COMPARED: usize = 10;
-const MIN_LAG_NS: u64 = 1_000_000;
 
 #[derive(Debug, Serialize)]
 pub struct Traffic {
@@ -97,9 +93,15 @@ pub fn collect(view: &JobView, groups: &Groups) -> Vec<Traffic> {
             continue;
         };
         let ranks = group.members.iter().map(|it| view.who[it.index].rank);
-        let mut last: Vec<_> = by_host(view, group)
-            .filter_map(|it| latecomer(view, &it))
-            .collect();
+        let latecomer = |it: Habit| Latecomer {
+            rank: view.who[it.index].rank,
+            pid: view.job.processes[it.index].facts.pid,
+            host: view.who[it.index].host.clone(),
+            times: it.times,
+            of: it.of,
+            lag_ns: it.lag_ns,
+        };
+        let mut last: Vec<_> = arrivals::habits(view, group).map(latecomer).collect();
         last.sort_by_key(|late| Reverse(late.lag_ns));
         all.push(Traffic {
             name: Some(group.name.clone()),
@@ -119,68 +121,4 @@ pub fn collect(view: &JobView, groups: &Groups) -> Vec<Traffic> {
         (it.last.is_empty(), Reverse(calls.sum::<u64>()))
     });
     all
-}
-
-/// The last rank of a host to enqueue a collective.
-struct Arrival {
-    index: usize,
-    time: Time,
-    /// When the last but one did, unless that is the same process: one thread that drives several
-    /// GPUs always calls them in turn.
-    before: Option<Time>,
-}
-
-/// For each host, whose times come from one clock, the collectives that all its ranks have made.
-fn by_host(view: &JobView, group: &Group) -> impl Iterator<Item = Vec<Arrival>> {
-    let mut hosts = BTreeMap::<_, Vec<_>>::new();
-    for member in group.members.iter().filter(|member| member.is_counted) {
-        let host = &view.who[member.index].host;
-        hosts.entry(host).or_default().push(member);
-    }
-    let shared = hosts.into_values().filter(|members| members.len() > 1);
-    shared.map(|members| arrivals(&members))
-}
-
-fn arrivals(members: &[&GroupRank]) -> Vec<Arrival> {
-    let mut by_number = BTreeMap::<u64, Vec<(Time, usize)>>::new();
-    for member in members {
-        for operation in member.end.in_lane(Lane::Collectives) {
-            let arrived = by_number.entry(operation.number).or_default();
-            arrived.push((operation.time, member.index));
-        }
-    }
-    let whole = by_number
-        .into_values()
-        .filter(|it| it.len() == members.len());
-    let last = |mut arrived: Vec<(Time, usize)>| {
-        arrived.sort_unstable();
-        let [(before, other), (time, index)] = *arrived.last_chunk()?;
-        let before = (index != other).then_some(before);
-        Some(Arrival {
-            index,
-            time,
-            before,
-        })
-    };
-    whole.filter_map(last).collect()
-}
-
-fn latecomer(view: &JobView, arrivals: &[Arrival]) -> Option<Latecomer> {
-    let mut lags = BTreeMap::<usize, Vec<u64>>::new();
-    for last in arrivals {
-        let lag = last.before.map(|before| last.time.0 - before.0);
-        lags.entry(last.index).or_default().extend(lag);
-    }
-    let (index, mut lags) = lags.into_iter().max_by_key(|(_, lags)| lags.len())?;
-    lags.sort_unstable();
-    let (times, of, lag_ns) = (lags.len(), arrivals.len(), *lags.get(lags.len() / 2)?);
-    let is_habit = of >= MIN_COMPARED && times as f64 >= USUALLY * of as f64;
-    (is_habit && lag_ns >= MIN_LAG_NS).then(|| Latecomer {
-        rank: view.who[index].rank,
-        pid: view.job.processes[index].facts.pid,
-        host: view.who[index].host.clone(),
-        times,
-        of,
-        lag_ns,
-    })
 }

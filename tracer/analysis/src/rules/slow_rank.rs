@@ -42,11 +42,12 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
     let cause = cause::of(view, lateness);
     let is_loading = matches!(cause, Some(Cause::Code { is_loading, .. }) if is_loading);
     let is_exposed = is_loading
+        || lateness.pattern == Pattern::Lags
         || late.exposed - peer.exposed >= share / 2.0
         || late.waiting <= IDLE_GPU.max(share / 2.0);
     let is_overlapped = late.overlapped - peer.overlapped >= share / 2.0;
     let confidence = match lateness.pattern {
-        Pattern::EveryStep if is_exposed => Likely,
+        Pattern::EveryStep | Pattern::Lags if is_exposed => Likely,
         Pattern::EveryStep if !is_overlapped => Possible,
         Pattern::Pauses | Pattern::Behind if is_loading => Likely,
         Pattern::Behind if peer.operations >= 1.1 * late.operations => Possible,
@@ -64,13 +65,17 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
         ),
     };
     let (own, usual) = (percent(late.waiting), percent(peer.waiting));
+    let each = share * late.duration().as_secs_f64() / lateness.steps.max(1.0) * 1e3;
     let measured = match lateness.pattern {
+        Pattern::Lags => format!(
+            "over {time}, {name} came out of its waits {each:.1} ms after the other ranks of its host, {:.0} times; the cost may be greater",
+            lateness.steps,
+        ),
         Pattern::Behind => format!(
             "over {time}, {other} had unfinished collectives for {usual} of the time, and {name} for {own}"
         ),
         _ => format!(
-            "over {time}, {other} waited for {usual} of the time and {name} for {own}: {:.1} ms less, {:.0} times",
-            share * late.duration().as_secs_f64() / lateness.steps.max(1.0) * 1e3,
+            "over {time}, {other} waited for {usual} of the time and {name} for {own}: {each:.1} ms less, {:.0} times",
             lateness.steps,
         ),
     };
@@ -91,11 +96,14 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
         let (own, usual) = (percent(own), percent(usual));
         format!("{name} {what} for {own} of the time, and {other} for {usual}")
     };
-    Some(match cause {
-        Some(Cause::Gpu(own, usual)) => diagnosis
-            .because(compared("waits for work on its own GPU", own, usual))
+    let slow_gpu = |diagnosis: Diagnosis| {
+        diagnosis
             .fix("its GPU takes longer than the others: look for more work on that rank, another process on the GPU, or low clocks")
-            .settle(format!("nvidia-smi -q -d PERFORMANCE,CLOCK,PIDS    # on {host}")),
+            .settle(format!("nvidia-smi -q -d PERFORMANCE,CLOCK,PIDS    # on {host}"))
+    };
+    Some(match cause {
+        Some(Cause::Gpu(own, usual)) => slow_gpu(diagnosis).because(compared("waits for work on its own GPU", own, usual)),
+        None if lateness.pattern == Pattern::Lags => slow_gpu(diagnosis),
         Some(Cause::Throttled(own, usual)) => diagnosis
             .because(compared("has its cgroup throttled", own, usual))
             .fix("its CPU is throttled by a cgroup quota: raise cpu.max, the container's --cpus or the pod's limits.cpu")

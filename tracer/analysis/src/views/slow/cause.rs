@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::lateness::{Lateness, Stretch};
+use super::lateness::{Lateness, Pattern, Stretch};
 use crate::{
     trace::{
         profile::{Profile, SampledStack},
@@ -94,7 +94,7 @@ pub fn of(view: &JobView, lateness: &Lateness) -> Option<Cause> {
     {
         return Some(Cause::Starved(own, usual));
     }
-    if own.samples.min(usual.samples) < MIN_SAMPLES {
+    if lateness.pattern == Pattern::Lags || own.samples.min(usual.samples) < MIN_SAMPLES {
         return None;
     }
     let of_peer = places(&usual);

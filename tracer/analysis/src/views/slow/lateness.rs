@@ -2,7 +2,7 @@
 
 use std::{ops::Range, time::Duration};
 
-use super::peers::Peer;
+use super::{arrivals::Habit, peers::Peer};
 use crate::{model::pace::Mark, trace::Time};
 
 /// A rank is late in a slice if its peers wait for this share of it more than it does.
@@ -15,6 +15,9 @@ const MIN_LOST: f64 = 1.0;
 const MIN_LOST_IN_STEP: f64 = 0.001;
 /// Lateness that has ended, or that is not regular, is told if it took this share of the whole run.
 const MIN_SHARE_OF_RUN: f64 = 0.1;
+/// A lag shows only part of a delay, and a scheduler causes short ones, so it must be greater and surer.
+const MIN_SHARE_OF_LAG: f64 = 0.1;
+const ALWAYS: f64 = 0.9;
 const MAX_SLICES: usize = 40;
 const MIN_SLICE: f64 = 0.25;
 /// Besides the whole run, its last stretches of these lengths are looked at.
@@ -24,7 +27,9 @@ const RECENT: [Duration; 2] = [Duration::from_secs(600), Duration::from_secs(60)
 pub enum Pattern {
     /// Its peers are blocked for longer than it is, in most steps.
     EveryStep,
-    /// The same in only some steps, as for a checkpoint or a data loader with several workers.
+    /// It waits as long as they do, but its waits end later, and so each of its steps begins later.
+    Lags,
+    /// Its peers are blocked for longer in only some steps, as for a checkpoint or a data loader with several workers.
     Pauses,
     /// Nobody is seen to block, but its peers' collectives stay unfinished for longer than its own.
     Behind,
@@ -61,6 +66,20 @@ pub struct Lateness {
 }
 
 impl Stretch {
+    fn of(peer: &Peer, from: Time, to: Time, waiting: Total) -> Self {
+        let share = |total: Total| (peer.grew(from, to, total) / seconds(from, to)).clamp(0.0, 1.0);
+        Self {
+            index: peer.index,
+            from: peer.own_time(from),
+            to: peer.own_time(to),
+            operations: peer.grew(from, to, OPERATIONS),
+            waiting: share(waiting),
+            on_gpu: share(|it| it.gpu_ns as f64 / 1e9),
+            exposed: share(|it| it.exposed_ns as f64 / 1e9),
+            overlapped: share(|it| it.overlapped_ns as f64 / 1e9),
+        }
+    }
+
     pub fn duration(&self) -> Duration {
         self.to.since(self.from)
     }
@@ -99,6 +118,37 @@ pub fn find(peers: &[Peer]) -> Option<Lateness> {
         })
     });
     found.min_by_key(|it| (it.has_ended, it.pattern))
+}
+
+/// A collective ends on all ranks at once. A rank whose wait for it ends later had more left to do.
+pub fn lagging(peers: &[Peer], habit: &Habit) -> Option<Lateness> {
+    let (own, others): (Vec<_>, Vec<_>) = peers.iter().partition(|it| it.index == habit.index);
+    let own = own.first()?;
+    let (from, to) = (own.common_time(habit.from), own.common_time(habit.to));
+    let steps = own.grew(from, to, STEPS);
+    let lost = habit.lag_ns as f64 / 1e9 * steps;
+    let share = lost / seconds(from, to);
+    let stretch = |peer: &&Peer| Stretch::of(peer, from, to, WAITING);
+    let (late, others) = (stretch(own), Vec::from_iter(others.iter().map(stretch)));
+    let waits: Vec<_> = others.iter().map(|it| it.waiting).collect();
+    let is_enough = habit.times as f64 >= ALWAYS * habit.of as f64
+        && steps >= 2.0 * MIN_SLICES as f64
+        && lost >= MIN_LOST
+        // With a lag of a whole step, the others do not wait for it but run ahead.
+        && (MIN_SHARE_OF_LAG..1.0).contains(&share)
+        && late.waiting >= share
+        && !others.is_empty();
+    is_enough
+        .then(|| Lateness {
+            pattern: Pattern::Lags,
+            late: vec![late],
+            typical: others[middle(&waits).0].clone(),
+            compared: peers.len(),
+            share,
+            steps,
+            has_ended: false,
+        })
+        .filter(|it| it.typical.waiting - it.late[0].waiting < share / 2.0)
 }
 
 struct Slices<'a> {
@@ -242,19 +292,7 @@ impl<'a> Slices<'a> {
         } else {
             WAITING
         };
-        let stretch = |peer: &Peer| {
-            let share = |total: Total| (peer.grew(from, to, total) / length).clamp(0.0, 1.0);
-            Stretch {
-                index: peer.index,
-                from: peer.own_time(from),
-                to: peer.own_time(to),
-                operations: peer.grew(from, to, OPERATIONS),
-                waiting: share(measure),
-                on_gpu: share(|it| it.gpu_ns as f64 / 1e9),
-                exposed: share(|it| it.exposed_ns as f64 / 1e9),
-                overlapped: share(|it| it.overlapped_ns as f64 / 1e9),
-            }
-        };
+        let stretch = |peer| Stretch::of(peer, from, to, measure);
         let all: Vec<_> = self.peers.iter().map(stretch).collect();
         let waits: Vec<_> = all.iter().map(|it| it.waiting).collect();
         let (first, typical) = (*late.first()?, all[middle(&waits).0].clone());

@@ -2,6 +2,7 @@
 //!
 //! Ranks that do the same work are compared by how long each waits. That needs no common clock.
 
+pub mod arrivals;
 pub mod cause;
 mod lateness;
 mod peers;
@@ -15,7 +16,18 @@ use super::JobView;
 /// The costliest first. A process is late in at most one.
 pub fn late_ranks(view: &JobView) -> Vec<Lateness> {
     let sets = peers::comparable(view);
-    let mut found: Vec<_> = sets.iter().filter_map(|it| lateness::find(it)).collect();
+    let mut found = Vec::new();
+    for (peers, group) in &sets {
+        let by_waits = lateness::find(peers);
+        if by_waits
+            .as_ref()
+            .is_none_or(|it| it.pattern > Pattern::EveryStep)
+        {
+            let habits = group.iter().flat_map(|it| arrivals::habits(view, it));
+            found.extend(habits.filter_map(|it| lateness::lagging(peers, &it)));
+        }
+        found.extend(by_waits);
+    }
     found.sort_by_key(|it| (it.pattern, Reverse(it.compared)));
     let (mut all, mut named) = (Vec::<Lateness>::new(), HashSet::new());
     for mut new in found {

@@ -30,13 +30,17 @@ impl Peer {
         value_at(&self.marks, to, total) - value_at(&self.marks, from, total)
     }
 
+    pub fn common_time(&self, own: Time) -> Time {
+        Time(own.0.saturating_add_signed(self.shift))
+    }
+
     pub fn own_time(&self, time: Time) -> Time {
         Time(time.0.saturating_add_signed(self.shift.saturating_neg()))
     }
 }
 
 /// The traced members of each communicator that has collectives, and no two stages of one pipeline.
-pub fn comparable(view: &JobView) -> Vec<Vec<Peer>> {
+pub fn comparable<'v>(view: &'v JobView) -> Vec<(Vec<Peer>, Option<&'v Group<'v>>)> {
     let groups = || view.hang.groups.iter().map(|(_, group)| group);
     let is_measured: HashMap<_, _> = (view.processes())
         .map(|(index, process)| (index, is_measured(view, process)))
@@ -52,7 +56,8 @@ pub fn comparable(view: &JobView) -> Vec<Vec<Peer>> {
         let apart: BTreeSet<_> = all.iter().map(|index| pipelines.root(*index)).collect();
         if apart.len() == all.len() && members.any(|it| !it.end.tallies.is_empty()) {
             let measured: Vec<_> = all.into_iter().filter(|it| is_measured[it]).collect();
-            sets.entry(measured).or_insert(Some(group));
+            let busiest = sets.entry(measured).or_insert(Some(group));
+            *busiest = std::cmp::max_by_key(*busiest, Some(group), |it| it.map(|it| it.completed));
         }
     }
     // After an attach, an old NCCL does not tell who shares a communicator.
@@ -67,7 +72,7 @@ pub fn comparable(view: &JobView) -> Vec<Vec<Peer>> {
     });
     sets.insert(unmatched.map(|it| it.0).collect(), None);
     let sets = sets.into_iter().filter(|(members, _)| members.len() > 1);
-    sets.map(|(members, group)| aligned(view, &members, group))
+    sets.map(|(members, group)| (aligned(view, &members, group), group))
         .collect()
 }
 
