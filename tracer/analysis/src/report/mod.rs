@@ -22,6 +22,7 @@ pub use traffic::Traffic;
 
 use crate::{
     model::{Job, process::Involvement},
+    rules::slow_rank,
     trace::{Finding, GapKind, Mode, Status, Who},
     views::{log::Logs, ranks},
     words::counted,
@@ -212,7 +213,7 @@ impl Report {
             summary,
             notes: [
                 notes::collect(&view, verdict),
-                crate::rules::slow_rank::notes(&view),
+                Vec::from_iter(slow_rank::note(&view)),
                 readings.unwrap_or_default(),
                 asides,
                 log_notes,

@@ -2,7 +2,7 @@
 
 use super::prelude::*;
 use crate::views::slow::{
-    Lateness, Pattern,
+    Lateness, Pattern, arrivals,
     cause::{self, Cause},
 };
 
@@ -42,15 +42,14 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
     let cause = cause::of(view, lateness);
     let is_loading = matches!(cause, Some(Cause::Code { is_loading, .. }) if is_loading);
     let is_exposed = is_loading
-        || lateness.pattern == Pattern::Lags
+        || matches!(lateness.pattern, Pattern::Lags | Pattern::Outrun)
         || late.exposed - peer.exposed >= share / 2.0
         || late.waiting <= IDLE_GPU.max(share / 2.0);
     let is_overlapped = late.overlapped - peer.overlapped >= share / 2.0;
     let confidence = match lateness.pattern {
-        Pattern::EveryStep | Pattern::Lags if is_exposed => Likely,
+        Pattern::EveryStep | Pattern::Lags | Pattern::Outrun if is_exposed => Likely,
         Pattern::EveryStep if !is_overlapped => Possible,
         Pattern::Pauses | Pattern::Behind if is_loading => Likely,
-        Pattern::Behind if peer.operations >= 1.1 * late.operations => Possible,
         _ => return None,
     };
 
@@ -71,7 +70,7 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
             "over {time}, {name} came out of its waits {each:.1} ms after the other ranks of its host, {:.0} times; the cost may be greater",
             lateness.steps,
         ),
-        Pattern::Behind => format!(
+        Pattern::Outrun | Pattern::Behind => format!(
             "over {time}, {other} had unfinished collectives for {usual} of the time, and {name} for {own}"
         ),
         _ => format!(
@@ -127,20 +126,29 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
 }
 
 /// Waiting that is worth knowing of, and is no fault of one rank.
-pub(crate) fn notes(view: &JobView) -> Vec<String> {
+pub(crate) fn note(view: &JobView) -> Option<String> {
+    let uneven = |share| {
+        format!(
+            "the work is uneven: for {} of the time the ranks wait for whichever is last, and that changes",
+            percent(share)
+        )
+    };
     let note = |lateness: &Lateness| {
         let (who, share) = (late_ones(view, lateness), percent(lateness.share));
         Some(match (lateness.pattern, lateness.late.len()) {
             (Pattern::Pauses, _) | (Pattern::Moving, 1) => format!(
                 "the others wait for {who} for {share} of the time, but only in some steps, as for a checkpoint or an evaluation"
             ),
-            (Pattern::Moving, _) => format!(
-                "the work is uneven: for {share} of the time the ranks wait for whichever is last, and that changes"
+            (Pattern::Moving, _) => uneven(lateness.share),
+            (Pattern::Behind, _) => format!(
+                "the others have more collectives queued than {who}, which may be holding them up; the ranks seldom wait, so the cost is not known"
             ),
             _ => return None,
         })
     };
-    let all = view.late_ranks().iter();
-    let no_fault = all.filter(|it| diagnosis(view, it).is_none());
-    no_fault.filter_map(note).take(1).collect()
+    if view.late_ranks().is_empty() {
+        return arrivals::unevenness(view).map(uneven);
+    }
+    let mut all = view.late_ranks().iter();
+    all.find_map(|it| note(it).filter(|_| diagnosis(view, it).is_none()))
 }

@@ -20,6 +20,7 @@ mod memory;
 mod ranks;
 mod rendezvous;
 mod root_cause;
+mod slow;
 mod survival;
 mod transport;
 mod verdicts;

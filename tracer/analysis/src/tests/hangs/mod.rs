@@ -11,7 +11,6 @@ mod nonblocking;
 mod outside;
 mod proxy;
 mod resized;
-mod slow;
 mod unread;
 
 use super::*;

@@ -15,6 +15,9 @@ use crate::{
 const USUALLY: f64 = 0.75;
 const MIN_COMPARED: usize = 10;
 const MIN_LAG_NS: u64 = 1_000_000;
+/// Uneven work is told if it costs this many seconds, and this share of the time.
+const MIN_LOST: f64 = 2.0;
+const MIN_SHARE: f64 = 0.25;
 
 pub struct Habit {
     pub index: usize,
@@ -39,13 +42,40 @@ struct Arrival {
 
 /// At most one for each host.
 pub fn habits(view: &JobView, group: &Group) -> impl Iterator<Item = Habit> {
+    by_host(view, group).filter_map(|it| habit(&it))
+}
+
+/// The share of the time for which ranks wait for the last of them, if that is large and the last
+/// one changes from step to step.
+pub fn unevenness(view: &JobView) -> Option<f64> {
+    let groups = view.hang.groups.iter();
+    let mut hosts = groups.flat_map(|(_, group)| by_host(view, group));
+    hosts.find_map(|arrivals| {
+        let mut lost = BTreeMap::<usize, f64>::new();
+        for [previous, last] in arrivals.array_windows() {
+            // A CPU that runs ahead of its GPU waits for nobody.
+            let before = last.before.filter(|it| *it > previous.time);
+            let lag = before.map_or(0.0, |it| last.time.since(it).as_secs_f64());
+            *lost.entry(last.index).or_default() += lag;
+        }
+        let span = arrivals.last()?.time.since(arrivals.first()?.time);
+        let all: f64 = lost.values().sum();
+        let share = all / span.as_secs_f64();
+        let is_shared = lost.values().all(|own| *own < USUALLY * all);
+        (arrivals.len() >= MIN_COMPARED && is_shared && all >= MIN_LOST && share >= MIN_SHARE)
+            .then_some(share)
+    })
+}
+
+/// For each host, the collectives that all its ranks have made.
+fn by_host(view: &JobView, group: &Group) -> impl Iterator<Item = Vec<Arrival>> {
     let mut hosts = BTreeMap::<_, Vec<_>>::new();
     for member in group.members.iter().filter(|member| member.is_counted) {
         let host = &view.who[member.index].host;
         hosts.entry(host).or_default().push(member);
     }
     let shared = hosts.into_values().filter(|members| members.len() > 1);
-    shared.filter_map(|members| habit(&arrivals(&members)))
+    shared.map(|members| arrivals(&members))
 }
 
 fn arrivals(members: &[&GroupRank]) -> Vec<Arrival> {

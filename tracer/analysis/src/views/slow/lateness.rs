@@ -31,6 +31,8 @@ pub enum Pattern {
     Lags,
     /// Its peers are blocked for longer in only some steps, as for a checkpoint or a data loader with several workers.
     Pauses,
+    /// They seldom wait, and run ever further ahead of it.
+    Outrun,
     /// Nobody is seen to block, but its peers' collectives stay unfinished for longer than its own.
     Behind,
     /// It is now one rank and now another.
@@ -296,11 +298,21 @@ impl<'a> Slices<'a> {
         let all: Vec<_> = self.peers.iter().map(stretch).collect();
         let waits: Vec<_> = all.iter().map(|it| it.waiting).collect();
         let (first, typical) = (*late.first()?, all[middle(&waits).0].clone());
-        let share = typical.waiting - all[first].waiting;
-        let steps = self.peers[first].grew(from, to, STEPS);
+        let (own, other) = (&self.peers[first], &self.peers[middle(&waits).0]);
+        let (mut pattern, mut share) = (pattern, typical.waiting - all[first].waiting);
+        let steps = own.grew(from, to, STEPS);
         // Ranks that enqueue different amounts have different work, unless the others run ahead.
         let ratio = all[first].operations / typical.operations;
         let is_alike = pattern == Pattern::Behind || (0.75..1.34).contains(&ratio);
+        let is_outrun = |[from, to]: &&[Time; 2]| {
+            other.grew(*from, *to, OPERATIONS) >= 1.1 * own.grew(*from, *to, OPERATIONS)
+                || other.grew(*from, *to, WAITING) >= seconds(*from, *to) / 2.0
+        };
+        let edges = self.edges[slices.start..=slices.end].array_windows();
+        if pattern == Pattern::Behind && edges.filter(is_outrun).count() * 4 >= slices.len() * 3 {
+            let waited = other.grew(from, to, WAITING) - own.grew(from, to, WAITING);
+            (pattern, share) = (Pattern::Outrun, (waited / length).max(1.0 - ratio));
+        }
         let is_enough = share >= MIN_SHARE && share * length >= MIN_LOST_IN_STEP * steps;
         (is_alike && (is_enough || pattern == Pattern::Moving)).then(|| Lateness {
             pattern,
