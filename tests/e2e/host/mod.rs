@@ -41,6 +41,7 @@ mod rendezvous;
 mod runs;
 mod schema;
 mod signals;
+mod slow_rank;
 mod slow_readers;
 pub mod snapshot;
 mod stacks;
@@ -89,6 +90,7 @@ pub fn tests() -> Vec<Test> {
         group("rendezvous", rendezvous::tests()),
         group("schema", schema::tests()),
         group("signals", signals::tests()),
+        group("slow_rank", slow_rank::tests()),
         group("slow_readers", slow_readers::tests()),
         group("stacks", stacks::tests()),
         group("top", top::tests()),

@@ -146,8 +146,9 @@ mod tests {
                 listed.extend(lines.map(name));
             }
         }
-        // The first are tested by the dumps that they write, and the last never ends.
-        listed.retain(|it| !it.starts_with("real.dumps.") && it != "real.waits.slow-loader");
+        // These have end-to-end tests of their own, and the last never ends.
+        let unscored = ["real.dumps.", "real.pace.", "real.waits.slow-loader"];
+        listed.retain(|it| !unscored.iter().any(|start| it.starts_with(start)));
         assert_eq!(cases.iter().map(plain).collect::<BTreeSet<_>>(), listed);
     }
 

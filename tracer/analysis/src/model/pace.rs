@@ -20,6 +20,8 @@ const MAX_MARKS: usize = 384;
 const MAX_WAITS_IN_STEP: u32 = 16;
 /// The usual wait is the median of this many steps.
 const RECENT_STEPS: usize = 5;
+const MIN_STEPS: u64 = 12;
+const MIN_RUN: Duration = Duration::from_secs(2);
 const MAX_THREADS: usize = 16;
 const COPY: &str = "cuMemcpyDtoH";
 /// A call that returns sooner has not blocked.
@@ -139,6 +141,13 @@ impl Pace {
         let spinning = self.polling_since.filter(|_| self.asks_for_errors);
         let begun = in_flight.filter(is_wait).map(|call| call.time);
         Some(begun.chain(spinning).min()?.max(self.blocked_until))
+    }
+
+    /// Since its first operation, if it has made steps enough to tell.
+    pub fn share_waiting(&self) -> Option<f64> {
+        let whole = self.total.time.since(self.marks.first()?.time);
+        (self.total.steps >= MIN_STEPS && whole >= MIN_RUN)
+            .then(|| self.total.waiting.div_duration_f64(whole).min(1.0))
     }
 
     /// PyTorch follows a copy to the host by a wait for its stream. Traces of 0.1.0 lack those copies.

@@ -147,8 +147,31 @@ pub(crate) fn note(view: &JobView) -> Option<String> {
         })
     };
     if view.late_ranks().is_empty() {
-        return arrivals::unevenness(view).map(uneven);
+        return (arrivals::unevenness(view).map(uneven)).or_else(|| uncompared(view));
     }
     let mut all = view.late_ranks().iter();
     all.find_map(|it| note(it).filter(|_| diagnosis(view, it).is_none()))
+}
+
+/// Waiting for a GPU and waiting for a peer look alike, until the peer is seen too.
+fn uncompared(view: &JobView) -> Option<String> {
+    let shares = view.ranks().filter_map(|(_, process)| {
+        let share = process.work.pace.share_waiting()?;
+        Some((
+            share,
+            process
+                .membership
+                .map(|it| it.size)
+                .or(process.world_size())?,
+        ))
+    });
+    let (shares, sizes): (Vec<_>, Vec<_>) = shares.unzip();
+    let missing = (*sizes.iter().max()? as usize).saturating_sub(view.ranks().count());
+    let least = shares.into_iter().reduce(f64::min)?;
+    (missing > 0 && least >= IDLE_GPU).then(|| {
+        format!(
+            "the traced ranks wait for their GPUs or their peers for at least {} of the time; a slow rank may be among the {missing} that were not traced",
+            percent(least)
+        )
+    })
 }

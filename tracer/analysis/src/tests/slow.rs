@@ -170,11 +170,7 @@ fn the_rank_and_its_cost_are_named_whatever_the_clocks_say() {
 
 #[test]
 fn a_small_delay_counts_once_it_has_cost_a_second_and_a_tiny_one_never() {
-    names(
-        Job::new(3).steps(500, late(2, 23)).report(),
-        &[2],
-        Likely,
-    );
+    names(Job::new(3).steps(500, late(2, 23)).report(), &[2], Likely);
     is_healthy(&Job::new(3).steps(200, late(2, 23)).report(), None);
     is_healthy(&Job::new(3).steps(1500, late(2, 21)).report(), None);
 }
@@ -194,20 +190,12 @@ fn a_rank_that_turns_slow_after_an_hour_is_named_and_so_is_one_that_has_recovere
         .steps(720, |_, _| 5000)
         .steps(20, |rank, _| [5000, 9000, 5000][rank])
         .report();
-    assert!(
-        names(report, &[1], Likely)
-            .cause
-            .contains(" keeps ")
-    );
+    assert!(names(report, &[1], Likely).cause.contains(" keeps "));
     let report = Job::new(3)
         .steps(200, late(0, 80))
         .steps(200, late(0, 20))
         .report();
-    assert!(
-        names(report, &[0], Likely)
-            .cause
-            .contains(" kept ")
-    );
+    assert!(names(report, &[0], Likely).cause.contains(" kept "));
 }
 
 #[test]
@@ -335,11 +323,7 @@ fn a_late_cpu_whose_gpu_has_work_queued_is_not_blamed_with_confidence() {
 fn a_gpu_that_finishes_each_step_later_is_named() {
     let mut job = Job::on(3, true);
     job.tail[2] = 30;
-    let finding = names(
-        job.steps(100, late(0, 20)).report(),
-        &[2],
-        Likely,
-    );
+    let finding = names(job.steps(100, late(0, 20)).report(), &[2], Likely);
     assert!(finding.advice.contains("its GPU"), "{finding:#?}");
 }
 
@@ -387,6 +371,29 @@ fn a_rank_whose_waits_may_have_been_missed_is_not_named() {
     job.steps(100, late(1, 80)).scripts[1]
         .fact("gap", json!({"kind": "lost-events", "detail": "x"}));
     is_silent(job.report(), "slow-rank");
+}
+
+#[test]
+fn waiting_for_ranks_that_were_not_traced_is_a_note() {
+    let mut job = Job::new(3);
+    job.steps(100, late(2, 80)).scripts.pop();
+    job.now.pop();
+    is_healthy(&job.report(), Some("among the 1 that were not traced"));
+}
+
+#[test]
+fn after_an_attach_the_counts_of_nccl_line_the_hosts_up() {
+    let mut job = Job::new(2);
+    for rank in 0..2 {
+        job.scripts[rank].records.pop();
+        let state = json!({"source": "memory", "id": "0x77", "comm": "0xa", "rank": rank, "size": 2, "phase": "running", "launched": {"ncclAllReduce": 5000}});
+        job.enqueue(rank, "ncclAllReduce", "0xa", 1 << 20, 0);
+        let time = job.time(rank);
+        job.scripts[rank]
+            .fact("communicator", state)
+            .set("/time", time);
+    }
+    names(job.steps(100, late(0, 80)).report(), &[0], Likely);
 }
 
 #[test]

@@ -10,7 +10,10 @@ use crate::{
         process::Process,
     },
     trace::{GapKind, Time},
-    views::{JobView, hang::groups::Group},
+    views::{
+        JobView,
+        hang::groups::{Group, GroupRank},
+    },
 };
 
 /// Fewer tell nothing of a habit.
@@ -140,24 +143,40 @@ fn aligned(view: &JobView, members: &[usize], group: Option<&Group>) -> Vec<Peer
     members.iter().map(peer).collect()
 }
 
-/// What to add to each host's times, to have those of the first. It need only be right to about a
-/// step, so the time at which both enqueued one collective will do, or else finished joining.
+/// What to add to each host's times, to have those of the first. Without any sign of that, the
+/// clocks are taken to agree.
 fn shifts<'a>(view: &JobView<'a>, group: &Group) -> HashMap<&'a str, i64> {
     let mut shifts = HashMap::new();
-    let Some(first) = group.members.iter().find(|it| it.is_counted) else {
-        return shifts;
-    };
-    for other in group.members.iter().filter(|it| it.is_counted) {
+    for other in &group.members {
         let host = view.who[other.index].host.as_str();
-        shifts.entry(host).or_insert_with(|| {
-            let ends = [first.end, other.end];
-            let number = ends.map(|end| end.issued(Lane::Collectives));
-            let number = number[0].min(number[1]);
-            let joined = ends.map(|end| Some(end.created.as_ref()?.end()));
-            let enqueued = ends.map(|end| Some(end.find(Lane::Collectives, number)?.time));
-            let both = |[one, other]: [Option<Time>; 2]| one?.0.checked_signed_diff(other?.0);
-            both(joined).or(both(enqueued)).unwrap_or(0)
-        });
+        (shifts.entry(host)).or_insert_with(|| shift(&group.members[0], other).unwrap_or(0));
     }
     shifts
+}
+
+/// It need only be right to a step or so. Both ranks finish joining at about one moment, and enqueue
+/// a collective within a step. After an attach, NCCL's counts tell how far apart two readings were.
+fn shift(first: &GroupRank, other: &GroupRank) -> Option<i64> {
+    let ranks = [first, other];
+    let between = |[one, other]: [Option<Time>; 2]| one?.0.checked_signed_diff(other?.0);
+    let joined = ranks.map(|it| Some(it.end.created.as_ref()?.end()));
+    let number = ranks.map(|it| it.end.issued(Lane::Collectives));
+    let enqueued = ranks.map(|it| {
+        let operation = it.end.find(Lane::Collectives, number[0].min(number[1]))?;
+        it.is_counted.then_some(operation.time)
+    });
+    let by_counts = || {
+        let [one, two] = ranks.map(|it| {
+            let state = &it.found()?.state;
+            let count = state.launched.as_ref()?.values().map(|it| *it as f64);
+            Some((state.time, count.sum::<f64>())).filter(|_| !it.process.work.pace.replays)
+        });
+        let ((one, count), (two, later_count)) = (one?, two?);
+        let window = &first.end.window;
+        let span = window.back()?.time.since(window.front()?.time);
+        let each =
+            span.as_nanos() as f64 / first.end.in_lane(Lane::Collectives).count().max(1) as f64;
+        between([Some(one), Some(two)])?.checked_add(((later_count - count) * each) as i64)
+    };
+    between(joined).or(between(enqueued)).or_else(by_counts)
 }
