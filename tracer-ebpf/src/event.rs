@@ -55,6 +55,10 @@ pub mod kind {
     pub const PARENT_GATE: u32 = 21;
     /// The thread waits where it enters `execve`.
     pub const EXEC_GATE: u32 = 22;
+    /// A [`proxy::Event`](crate::proxy::Event).
+    pub const PROXY: u32 = 23;
+    /// The hooks take a proxy thread over the budget.
+    pub const HOT_PROXY: u32 = 24;
 }
 
 /// The start of every event. Ids are those of the tracer's pid namespace.

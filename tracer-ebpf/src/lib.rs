@@ -8,5 +8,6 @@
 
 pub mod abi;
 pub mod event;
+pub mod proxy;
 pub mod spec;
 pub mod state;

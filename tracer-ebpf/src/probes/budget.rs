@@ -11,14 +11,14 @@ use crate::{
     maps::{self, SPENT, ThreadState},
 };
 
-const MILLION: u64 = 1_000_000;
+pub const MILLION: u64 = 1_000_000;
 /// How many sheddable calls beyond the budget it takes to shed a probe. A prime, so that a loop of
 /// a few calls does not always end on the same one.
 const SAMPLE: u32 = 61;
 /// Shedding a probe frees one part in so many of the allowance.
 const RELIEF: u64 = 16;
 /// The tracer needs a moment to remove a probe; it is not told again meanwhile.
-const REMIND_NS: u64 = 1_000_000_000;
+pub const REMIND_NS: u64 = 1_000_000_000;
 
 /// Charges the thread for a call. Over the budget, it names a function to shed.
 #[inline(never)]

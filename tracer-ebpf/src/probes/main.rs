@@ -23,6 +23,7 @@ mod gate;
 mod life;
 mod maps;
 mod pause;
+mod proxy;
 mod registers;
 mod task;
 mod task_work;

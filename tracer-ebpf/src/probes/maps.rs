@@ -99,6 +99,18 @@ pub static FOLDS: HashMap<FoldKey, Fold> = HashMap::with_max_entries(32_768, 0);
 #[map]
 pub static SPENT: LruHashMap<u64, u64> = LruHashMap::with_max_entries(4096, 0);
 
+/// Like the fields of [`ThreadState`] with these names.
+#[repr(C)]
+pub struct ProxyAccount {
+    pub debt: u64,
+    pub charged_at: u64,
+    pub reported_at: u64,
+}
+
+/// NCCL's proxy threads, by tid. The tracer adds room for each processor.
+#[map]
+pub static PROXIES: LruHashMap<u32, ProxyAccount> = LruHashMap::with_max_entries(16_384, 0);
+
 /// Who began each TCP handshake that is under way, by the address of its socket.
 #[map]
 pub static HANDSHAKES: LruHashMap<u64, Head> = LruHashMap::with_max_entries(16_384, 0);

@@ -37,8 +37,8 @@ pub use model::{
 };
 #[cfg(test)]
 use redaction_tests::keeps_the_report as cross_check;
-pub use report::{CoverageGap, ProcessSummary, RankStatus, Report, Traffic, Verdict};
 pub use so_far::{RankNow, Whereabouts};
+pub use report::{Bandwidth, CoverageGap, ProcessSummary, RankStatus, Report, Traffic, Verdict};
 use trace::{Family, GapKind, Mode, Record, Time, threads::Stall};
 use views::{
     hang,

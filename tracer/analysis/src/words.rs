@@ -14,6 +14,17 @@ pub fn bytes(count: u64) -> String {
     }
 }
 
+/// `12.5 MB/s`, `187 GB/s`: in powers of ten, as nccl-tests and links count.
+pub fn rate(bytes_per_second: f64) -> String {
+    let units = [(1e9, "GB/s"), (1e6, "MB/s"), (1e3, "kB/s")];
+    let unit = units.into_iter().find(|it| bytes_per_second >= it.0);
+    let (value, unit) = unit.map_or((bytes_per_second, "B/s"), |it| {
+        (bytes_per_second / it.0, it.1)
+    });
+    let decimals = usize::from(value < 100.0) + usize::from(value < 10.0);
+    format!("{value:.decimals$} {unit}")
+}
+
 /// `1 call`, `2 calls`, `2 processes`.
 pub fn counted(count: u64, noun: &str) -> String {
     let ending = match count {

@@ -19,13 +19,14 @@ pub mod nccl;
 mod pace;
 mod periodic;
 mod ports;
+mod proxy_spans;
 pub mod snapshot;
 mod stack;
 mod stream;
 pub mod threads;
 mod trigger;
 
-use std::{fs::File, process::Child, sync::Arc, time::Duration};
+use std::{fs::File, os::unix::net::UnixDatagram, process::Child, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use aya::Ebpf;
@@ -103,6 +104,8 @@ enum Notice {
     Modules(u32, Vec<Arc<Module>>),
     /// A process has lost its probes, so the calls that it is in will not be seen to end.
     Unprobed(u32),
+    /// The hooks of a process's proxy threads are all there from now on, or no longer.
+    Hooks(u32, Option<Arc<nccl::hooks::Hooks>>),
     /// The ring should be read now.
     Urgent,
     JobGone,
@@ -141,8 +144,11 @@ impl Loaded {
         let (sender, receiver) = mpsc::unbounded_channel();
         // The thread that takes views waits for nobody, and each view holds descriptors.
         let (view_sender, paused_views) = std::sync::mpsc::sync_channel(MAX_PAUSED_VIEWS);
+        let (asks_for_hooks, wants_hooks) = UnixDatagram::pair()?;
+        asks_for_hooks.set_nonblocking(true)?;
+        wants_hooks.set_nonblocking(true)?;
         Ok(Self {
-            follower: Follower::new(link_side, options, sender, view_sender)?,
+            follower: Follower::new(link_side, options, sender, view_sender, wants_hooks)?,
             shared: read_side.shared.try_clone()?,
             stream: Stream::new(
                 read_side.calls,
@@ -150,6 +156,7 @@ impl Loaded {
                 Folds::new(read_side.folds),
                 receiver,
                 Environment::new(paused_views),
+                proxy_spans::ProxySpans::new(asks_for_hooks),
             )?,
             ebpf: read_side.ebpf,
         })

@@ -23,6 +23,7 @@ use super::{
     folds::Folds,
     kernel::Shared,
     pace::Pace,
+    proxy_spans::ProxySpans,
     stack::failed_call::CallStacks,
 };
 use crate::{
@@ -55,6 +56,7 @@ struct State {
     environment: Environment,
     stacks: CallStacks,
     folds: Folds,
+    proxy_spans: ProxySpans,
     /// What waits for the next event of a call, by thread.
     extras: HashMap<u32, Extras>,
     completions: Vec<Completion>,
@@ -73,6 +75,7 @@ impl Stream {
         folds: Folds,
         notices: UnboundedReceiver<(Time, Notice)>,
         environment: Environment,
+        proxy_spans: ProxySpans,
     ) -> Result<Self> {
         let state = State {
             shared,
@@ -80,6 +83,7 @@ impl Stream {
             environment,
             stacks: CallStacks::new(),
             folds,
+            proxy_spans,
             extras: HashMap::default(),
             completions: Vec::new(),
             made: Vec::new(),
@@ -218,6 +222,7 @@ impl State {
             Notice::Adopted(pid) => self.environment.adopt(pid, out),
             Notice::Modules(pid, modules) => self.stacks.set_modules(pid, &modules),
             Notice::Unprobed(pid) => self.calls.abandon_all(pid, out),
+            Notice::Hooks(pid, hooks) => self.proxy_spans.set_hooks(pid, hooks),
             Notice::Urgent => {}
             Notice::JobGone => self.job_gone = true,
             Notice::Record(record) => {
@@ -227,6 +232,7 @@ impl State {
                     self.end_program(Some(pid), out);
                     self.environment.ports.forget(pid);
                     self.stacks.forget(pid);
+                    self.proxy_spans.forget(pid);
                 }
                 match &*record {
                     Record::Gap(gap) if gap.kind == GapKind::Shed => self.calls.note_shed(gap),
@@ -270,6 +276,7 @@ impl State {
                 self.extras.entry(head.tid).or_default().file = Some(name);
             }
             kind::COMPLETION => self.completions.push(facts::completion(&read(bytes)?)?),
+            kind::PROXY => out.push(Record::ProxySpan(self.proxy_spans.on_event(&read(bytes)?)?)),
             kind::LIMITS => out.push(Record::Memory(facts::memory(&read(bytes)?))),
             kind::CONNECTION => {
                 let connection = facts::connection(&read(bytes)?);
@@ -298,6 +305,7 @@ impl State {
         }
         for record in made.drain(..) {
             if let Record::Call(call) = &record {
+                self.proxy_spans.note_call(call);
                 let work_failed = self.completions.iter().any(|failed| failed.tid == call.tid);
                 self.environment.before(call, work_failed, out);
                 // Only the poll knows its device.
@@ -350,6 +358,7 @@ impl State {
                 ..Gap::new(time, GapKind::LostEvents, None, detail)
             }));
             self.lost = lost;
+            self.proxy_spans.note_loss();
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Records and reports as text for people, and as exports for other systems.
 
+mod bandwidth;
 pub mod diff;
 pub mod export;
 mod fold;

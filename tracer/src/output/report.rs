@@ -3,6 +3,7 @@
 use anstyle::Style;
 
 use super::{
+    bandwidth,
     export::name_of,
     fold,
     live::{fields, value},
@@ -48,6 +49,7 @@ pub fn render(report: &Report, painter: Painter) -> String {
     page.labelled("not seen", fold::gap_lines(report, &major));
     page.labelled("ranks", ranks::rank_status(&report.rank_status));
     page.labelled("enqueued", ranks::traffic(&report.communicators));
+    page.labelled("network", bandwidth::lines(&report.bandwidth, 3));
     page.labelled("last", ranks::latecomers(&report.communicators));
     page.labelled("note", report.notes.iter().cloned());
     let minor = fold::minor_gaps(&minor);

@@ -9,6 +9,7 @@ use super::{
     communicators::WaitTarget,
     found::Found,
     operation::{Lane, Operation},
+    spans::Spans,
 };
 use crate::trace::{Call, Time, communicator::CommunicatorState};
 
@@ -114,6 +115,7 @@ pub struct Communicator {
     pub omitted: u64,
     /// What readings of it have shown.
     pub found: Option<Box<Found>>,
+    pub spans: Spans,
     issued: BTreeMap<Lane, u64>,
     history: Option<u32>,
 }
@@ -149,6 +151,7 @@ impl Communicator {
         if operation.is_empty() {
             return;
         }
+        self.spans.launch(&operation);
         if let Some(found) = &mut self.found {
             found.launch(&operation);
         }

@@ -12,7 +12,7 @@ use crate::{
     catalog::meaning::{Effect, IN_PROGRESS, Object, Ranks},
     hash::HashMap,
     trace::{
-        Call, Omitted, Time,
+        Call, Omitted, ProxySpan, Time,
         communicator::{CommunicatorState, Phase},
         pointer,
     },
@@ -254,6 +254,14 @@ impl Communicators {
         communicator.is_ready = true;
         communicator.unfollowed += u64::from(omitted.captured);
         self.last_launch = self.last_launch.max(Some(omitted.time));
+        Some(())
+    }
+
+    pub fn time(&mut self, span: &ProxySpan) -> Option<()> {
+        let id = self.by_handle.get(&pointer(&span.comm)?)?;
+        let end = self.all.get_mut(id)?;
+        let is_whole = end.created.is_some() && end.omitted == 0;
+        end.spans.add(span, &end.window, is_whole);
         Some(())
     }
 

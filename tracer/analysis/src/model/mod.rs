@@ -23,6 +23,7 @@ pub mod reading;
 pub mod regions;
 pub mod rendezvous;
 pub mod series;
+pub mod spans;
 pub mod streams;
 pub mod survival;
 pub mod work;
@@ -154,6 +155,7 @@ impl Job {
             }
             Record::Socket(socket) => self.process(socket.pid).reading.add_socket(socket),
             Record::Profile(profile) => self.process(profile.pid).profiles.add(profile),
+            Record::ProxySpan(span) => drop(self.process(span.pid).work.communicators.time(&span)),
             Record::Omitted(omitted) => {
                 let process = self.process(omitted.pid);
                 process.overwritten = process.overwritten.max(Some(omitted.time));

@@ -1,6 +1,7 @@
 //! The report: the findings, the verdict, and what was not seen.
 
 mod attempts;
+mod bandwidth;
 mod completion;
 mod dumps;
 mod gaps;
@@ -14,6 +15,7 @@ mod traffic;
 
 use std::collections::HashSet;
 
+pub use bandwidth::Bandwidth;
 pub use gaps::CoverageGap;
 pub use headline::Headline;
 pub use rank_status::RankStatus;
@@ -51,6 +53,9 @@ pub struct Report {
     #[serde(rename = "whereabouts")]
     pub rank_status: Vec<RankStatus>,
     pub communicators: Vec<Traffic>,
+    /// Of the collectives whose time over the network is known.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub bandwidth: Vec<Bandwidth>,
     pub gaps: Vec<CoverageGap>,
     /// What is worth knowing and is no fault.
     pub notes: Vec<String>,
@@ -222,6 +227,7 @@ impl Report {
             findings,
             rank_status,
             communicators,
+            bandwidth: bandwidth::collect(&view),
             gaps,
             processes,
         }

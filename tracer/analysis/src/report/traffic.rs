@@ -57,7 +57,7 @@ pub struct Latecomer {
     pub lag_ns: u64,
 }
 
-fn exactly<S: serde::Serializer>(value: &u64, serializer: S) -> Result<S::Ok, S::Error> {
+pub(super) fn exactly<S: serde::Serializer>(value: &u64, serializer: S) -> Result<S::Ok, S::Error> {
     number(*value).serialize(serializer)
 }
 

@@ -2,6 +2,7 @@
 
 pub mod align;
 pub mod attempts;
+pub mod bandwidth;
 mod ending;
 pub mod hang;
 mod job;

@@ -207,6 +207,17 @@ fn contents(
     Ok(contents)
 }
 
+/// Where to probe the entry of a function whose exits do not matter.
+pub fn entry_site(code: &Code, address: u64, offset: u64, size: u64) -> Site {
+    entry::choose(
+        code,
+        address,
+        offset,
+        size,
+        &exits::find(code, address, size),
+    )
+}
+
 /// The function at `offset`, which was found through a pointer and has no symbol.
 pub fn function_at(file: &File, offset: u64, entry: &'static Entry) -> Option<Function> {
     let code = Code::of(file, &Parts::of(file))?;

@@ -61,6 +61,7 @@ impl Follower {
         }
         member.debuggee = Some(debuggee);
         member.generation = member.generation.wrapping_add(1);
+        self.renew_hooks(member);
         self.linker.closer.add_urgent(member.take_links());
         let reporter = &self.surveyor.reporter;
         reporter.tell(Notice::Unprobed(pid));

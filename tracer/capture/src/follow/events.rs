@@ -43,6 +43,7 @@ impl Follower {
             kind::EXIT => self.exited(pid, time, Status::from_wait(event.value as u32)),
             kind::DEBUGGED => self.debugged(pid, event.value != 0),
             kind::URGENT => self.surveyor.reporter.tell_at(time, Notice::Urgent),
+            kind::HOT_PROXY => self.with_member(pid, Self::pause_hooks),
             kind::HOT | kind::SPENT => {
                 self.remove_probe(pid, event.value as u32, event.head.kind == kind::SPENT)
             }
@@ -148,6 +149,7 @@ impl Follower {
 
     /// The old links are closed after the new ones have been made, since closing is never quick.
     fn drop_links(&mut self, member: &mut JobMember) {
+        self.renew_hooks(member);
         self.linker.closer.add(member.take_links());
         member.generation = member.generation.wrapping_add(1);
     }
@@ -225,6 +227,7 @@ impl Follower {
         if let Some(mut member) = self.members.remove(&pid) {
             self.linker.closer.add(member.take_links());
             self.pauses.forget(pid);
+            self.hooks_due.remove(&pid);
         }
     }
 }

@@ -19,6 +19,7 @@ use crate::{
     Module, Notice, Traced,
     catalog::{Entry, Selection},
     elf::{self, Contents, Function},
+    nccl::hooks::Hooks,
     trace::{Family, Time},
 };
 
@@ -37,9 +38,16 @@ pub struct Scanned {
     /// Those that are never removed come first, so that they are the first to be linked.
     pub groups: Vec<Arc<Group>>,
     driver_version: OnceLock<Option<String>>,
+    hooks: OnceLock<Option<Arc<Hooks>>>,
 }
 
 impl Scanned {
+    pub(super) fn hooks(&self, handle: &File) -> Option<Arc<Hooks>> {
+        self.contents.nccl_version?;
+        let find = || Hooks::of(handle).map(Arc::new);
+        self.hooks.get_or_init(find).clone()
+    }
+
     /// Each API that the file defines, with its version if known and the number of probed functions.
     pub fn families(
         &self,
@@ -142,6 +150,7 @@ impl Files {
             contents,
             groups,
             driver_version: OnceLock::new(),
+            hooks: OnceLock::new(),
         });
         self.known.insert(id, scanned.clone());
         Ok(Some((scanned, handle)))

@@ -120,6 +120,8 @@ pub struct JobMember {
     pub gates: HashMap<(FileId, Gate), Linked>,
     /// By group. One that the kernel refused has no links.
     pub probes: HashMap<u32, Linked>,
+    /// Those on the hooks of NCCL's proxy threads.
+    pub hooks: Vec<Link>,
     /// Counts the times that all its links have been replaced.
     pub generation: u8,
     /// The groups that are off for the sake of the budget.
@@ -213,6 +215,7 @@ impl JobMember {
         gates
             .chain(self.probes.drain().map(|(_, linked)| linked))
             .flat_map(|linked| linked.links)
+            .chain(self.hooks.drain(..))
             .collect()
     }
 }

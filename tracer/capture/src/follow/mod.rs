@@ -19,6 +19,7 @@ mod member;
 mod parents;
 mod patches;
 mod paused;
+mod proxy_hooks;
 mod races;
 pub mod remover;
 mod reporter;
@@ -31,7 +32,10 @@ use std::{
     collections::{HashMap, VecDeque},
     fs::File,
     io::{self, PipeReader, PipeWriter},
-    os::fd::{AsFd, OwnedFd},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixDatagram,
+    },
     path::Path,
     sync::{Arc, mpsc::SyncSender},
     thread::{self, JoinHandle},
@@ -63,7 +67,10 @@ use super::{
     kernel::{LinkSide, Wire, sys, trials::Costs},
 };
 use crate::{
-    host::view::{Root, path_of},
+    host::{
+        clock,
+        view::{Root, path_of},
+    },
     trace::{GapKind, Time},
 };
 
@@ -96,6 +103,10 @@ pub struct Follower {
     members: HashMap<u32, JobMember>,
     has_had_members: bool,
     pauses: Pauses,
+    /// Gives the pid of each process that has begun to use a communicator.
+    wants_hooks: UnixDatagram,
+    /// By pid: when its proxy threads are to be hooked.
+    hooks_due: HashMap<u32, Time>,
     system_loader: Option<(Arc<Scanned>, Arc<File>)>,
     locate: OwnedFd,
     lives: RingBuf<MapData>,
@@ -158,6 +169,7 @@ impl Follower {
         options: &Options,
         notices: UnboundedSender<(Time, Notice)>,
         paused_views: SyncSender<PausedView>,
+        wants_hooks: UnixDatagram,
     ) -> Result<Self> {
         let reporter = Reporter(notices);
         let pause_server = PauseServer::start(side.pauses, paused_views, reporter.clone())?;
@@ -186,6 +198,8 @@ impl Follower {
             members: HashMap::new(),
             has_had_members: false,
             pauses: Pauses::default(),
+            wants_hooks,
+            hooks_due: HashMap::new(),
             system_loader,
             locate: side.locate,
             lives: side.lives,
@@ -222,6 +236,7 @@ impl Follower {
             self.serve();
             let has_more_to_close = self.linker.closer.close_one_slow();
             self.end_pauses();
+            self.hook_proxies();
             if last_poll.elapsed() >= CGROUP_POLL {
                 last_poll = Instant::now();
                 self.poll_cgroup();
@@ -245,6 +260,7 @@ impl Follower {
                 self.pauses
                     .next_end()
                     .map(|end| end.saturating_duration_since(Instant::now())),
+                (self.hooks_due.values().min()).map(|due| due.since(clock::now())),
             ];
             // `poll` counts whole milliseconds, and must not wake before the time.
             let wait = wake_ups.into_iter().flatten().fold(PATROL, Duration::min);
@@ -252,6 +268,7 @@ impl Follower {
             let mut ready = [
                 PollFd::new(stopped.as_fd(), PollFlags::POLLIN),
                 PollFd::new(self.lives.as_fd(), PollFlags::POLLIN),
+                PollFd::new(self.wants_hooks.as_fd(), PollFlags::POLLIN),
             ];
             if poll(&mut ready, timeout.unwrap_or(PollTimeout::NONE)).is_ok()
                 && ready[0].any() == Some(true)

@@ -91,7 +91,7 @@ pub fn load() -> Result<(LinkSide, ReadSide)> {
     heap::trim();
     // Each processor sets 128 entries of such a map aside, and then evicts others' live ones.
     let processors = aya::util::nr_cpus().map_or(256, |count| count as u32);
-    for name in ["FRAMES", "HANDSHAKES"] {
+    for name in ["FRAMES", "HANDSHAKES", "PROXIES"] {
         loader.map_max_entries(name, 16_384 + 128 * processors);
     }
     let mut ebpf = loader

@@ -34,6 +34,7 @@ const PROBE_READ_USER: i32 = 112;
 pub enum Program {
     Call = 0,
     Gate = 1,
+    Proxy = 2,
 }
 
 /// Closing it removes its probes, which takes a grace period of the kernel.
@@ -54,9 +55,9 @@ pub struct Prober {
     btf: OwnedFd,
     /// The descriptors that the object's instructions name.
     _maps: Vec<OwnedFd>,
-    multi: Option<[OwnedFd; 2]>,
+    multi: Option<[OwnedFd; 3]>,
     /// Each is loaded at its first use.
-    classic: [Option<OwnedFd>; 2],
+    classic: [Option<OwnedFd>; 3],
     /// Only a program that may sleep can read a page that is not in memory, or wait at a gate.
     pub sleepable: bool,
     pub handlers_block_links: bool,
@@ -132,7 +133,7 @@ impl Prober {
             btf,
             _maps: maps,
             multi: None,
-            classic: [None, None],
+            classic: [None, None, None],
             sleepable: may_use("sleepable"),
             handlers_block_links: layouts.handlers_block_links,
             task_work: layouts.task_work.filter(|_| may_use("task-work")),
@@ -149,14 +150,15 @@ impl Prober {
             })?;
         prober.sleepable &= prober.load_one("open_gate", Attach::Multi, true).is_ok();
         let unverified = |error| refused("a verifier that accepts the probes", error);
-        let load_both = |attach| {
-            let [call, gate] = [Program::Call, Program::Gate].map(|it| prober.load(it, attach));
-            call.and_then(|call| Ok([call, gate?])).map_err(unverified)
+        let load_all = |attach| {
+            let programs = [Program::Call, Program::Gate, Program::Proxy];
+            let [call, gate, proxy] = programs.map(|it| prober.load(it, attach));
+            (call.and_then(|call| Ok([call, gate?, proxy?]))).map_err(unverified)
         };
         if may_use("multi") && has_multi_links(smallest.as_fd()) {
-            prober.multi = Some(load_both(Attach::Multi)?);
+            prober.multi = Some(load_all(Attach::Multi)?);
         } else {
-            prober.classic = load_both(Attach::Classic)?.map(Some);
+            prober.classic = load_all(Attach::Classic)?.map(Some);
             prober
                 .classic(Program::Gate)
                 .map_err(|error| refused("uprobes (CONFIG_UPROBE_EVENTS)", error.into()))?;
@@ -185,6 +187,7 @@ impl Prober {
                 _ => "gate",
             },
             (Program::Gate, false) => "open_gate",
+            (Program::Proxy, _) => "proxy",
         };
         self.load_one(name, attach, self.sleepable)
     }

@@ -11,7 +11,7 @@ use crate::elf::{
     Header, LITTLE,
     accesses::{self, Access, Argument},
     code::Code,
-    machine,
+    entry_site, machine,
     parts::Parts,
 };
 
@@ -109,6 +109,29 @@ impl<'a> Binary<'a> {
 
     pub fn constant(&self, function: &str) -> Option<u32> {
         (self.code.machine).stored_constant(&self.code, self.address(function)?)
+    }
+
+    /// Where in the file a function's entry is probed, and whether the kernel single-steps there.
+    pub fn entry(&self, function: &str) -> Option<(u64, bool)> {
+        let symbol = self.symbols.iter().find(|it| it.name == function)?;
+        let offset = self.code.offset(symbol.address)?;
+        let site = entry_site(&self.code, symbol.address, offset, symbol.size);
+        Some((offset.checked_add(site.distance)?, site.is_stepped))
+    }
+
+    /// Where in the file the functions named `caller` call `callee`, each with the fourth argument
+    /// if that is a constant.
+    pub fn calls(&self, caller: &str, callee: &str) -> Vec<(u64, Option<u64>)> {
+        let Some(target) = self.address(callee) else {
+            return Vec::new();
+        };
+        let callers = self.symbols.iter().filter(|it| it.name == caller);
+        let calls = callers.flat_map(|it| {
+            let bytes = (self.code).bytes(it.address, it.size.min(accesses::MAX_BYTES));
+            accesses::calls(self.code.machine, &bytes, it.address, target)
+        });
+        let in_file = calls.filter_map(|(at, fourth)| Some((self.code.offset(at)?, fourth)));
+        in_file.collect()
     }
 
     /// What the functions of this name do with an argument, each after its address.

@@ -15,7 +15,7 @@ use crate::{
 /// The first and the last word of a communicator. NCCL overwrites both as it frees one.
 pub const MAGIC: u64 = 0x0280_0280_0280_0280;
 /// In the order of `ncclFunc_t`.
-const COUNTED: [&str; 5] = [
+pub const COUNTED: [&str; 5] = [
     "ncclBroadcast",
     "ncclReduce",
     "ncclAllGather",
@@ -144,7 +144,7 @@ impl Library {
         (0..TRIES).all(|_| is_listed() && self.sample(address).is_none())
     }
 
-    fn identity(&self, layout: &Comm, address: u64) -> Option<CommunicatorState> {
+    pub fn identity(&self, layout: &Comm, address: u64) -> Option<CommunicatorState> {
         let has_magic = |offset| self.memory.word(address, offset) == Some(MAGIC);
         let number = |by| u32::try_from(self.memory.int(address, layout.rank + by)?).ok();
         let (rank, size) = (number(0)?, number(4)?);

@@ -2,11 +2,13 @@
 //! not asked: only its list is read.
 //!
 //! `binary` finds NCCL in a file, `layout` takes the offsets from its code, `library` and `proxy`
-//! read and check the memory, and `process` puts that together for one process.
+//! read and check the memory, and `process` puts that together for one process. `hooks` finds
+//! where the proxy thread is probed to time collectives.
 
 mod binary;
 #[cfg(any(test, feature = "fuzz"))]
 pub(crate) mod fuzz;
+pub(crate) mod hooks;
 mod layout;
 mod library;
 mod process;
@@ -19,6 +21,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub(crate) use library::COUNTED;
 use library::{Library, Sample};
 use process::Reading;
 

@@ -12,6 +12,7 @@ mod named;
 mod omitted;
 pub mod profile;
 pub mod python;
+mod proxy_span;
 pub mod reader;
 pub mod redact;
 pub mod samples;
@@ -32,6 +33,7 @@ pub use finding::{
 pub use gap::{Gap, GapKind};
 pub use named::Named;
 pub use omitted::Omitted;
+pub use proxy_span::ProxySpan;
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde::Serialize;
 pub use time::Time;
@@ -66,6 +68,7 @@ pub enum Record {
     Socket(threads::Socket),
     Communicator(Box<communicator::CommunicatorState>),
     Profile(profile::Profile),
+    ProxySpan(ProxySpan),
     Omitted(Omitted),
     Exit(Exit),
     Gap(Gap),
@@ -104,6 +107,7 @@ impl Record {
             Self::Socket(it) => it.time,
             Self::Communicator(it) => it.time,
             Self::Profile(it) => it.time,
+            Self::ProxySpan(it) => it.time,
             Self::Omitted(it) => it.time,
             Self::Exit(it) => it.time,
             Self::Gap(it) => it.time,
@@ -134,6 +138,7 @@ impl Record {
             Self::Socket(it) => it.pid,
             Self::Communicator(it) => it.pid,
             Self::Profile(it) => it.pid,
+            Self::ProxySpan(it) => it.pid,
             Self::Omitted(it) => it.pid,
             Self::Exit(it) => it.pid,
             Self::Gap(it) => it.pid?,

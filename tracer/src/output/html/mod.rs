@@ -8,6 +8,7 @@ mod timeline;
 use markup::Markup;
 
 use super::{
+    bandwidth,
     diff::{failed_step, state},
     export::name_of,
     fold, ranks,
@@ -82,6 +83,10 @@ pub fn report(run: &Run) -> String {
             html.list("Ranks", &ranks::rank_status(&report.rank_status));
             timeline::all(html, &[("", &run.tracks(), report)]);
             html.list("Enqueued", &ranks::traffic(&report.communicators));
+            html.list(
+                "Over the network",
+                &bandwidth::lines(&report.bandwidth, usize::MAX),
+            );
             html.list("Last to enqueue", &ranks::latecomers(&report.communicators));
             html.list("Notes", &report.notes);
             if let Some(title) = fold::minor_gaps(&minor) {

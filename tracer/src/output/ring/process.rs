@@ -17,6 +17,7 @@ use crate::{
 /// Of failures that are alike, the first ones and the latest.
 const MAX_ALIKE: usize = 16;
 const MAX_FAILURES: usize = 256;
+const KEPT_SPANS: u64 = 32;
 const MAX_THREADS: usize = 4096;
 /// The arguments that tell apart the calls which name no object.
 const DISTINCTIONS: [&str; 4] = ["dev", "ordinal", "peerDev", "peerContext"];
@@ -112,6 +113,10 @@ impl Process {
                 self.communicators.put(key, line);
             }
             Record::Profile(_) => {}
+            Record::ProxySpan(span) => {
+                let key = format!("span {}", span.operation % KEPT_SPANS);
+                self.facts.replace(key, line);
+            }
             Record::Exit(exit) => {
                 self.matters |= exit.status.is_crash();
                 self.identity.push(line.clone());

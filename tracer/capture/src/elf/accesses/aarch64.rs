@@ -7,7 +7,7 @@ use crate::elf::{
 };
 
 pub const CONVENTION: Convention = Convention {
-    arguments: [0, 1],
+    arguments: [0, 1, 2, 3],
     stack: SPECIAL,
 };
 /// A call may change the registers below this one.

@@ -145,9 +145,9 @@ impl Run {
     }
 }
 
-/// The registers in which a function starts with its first two arguments and its stack.
+/// The registers in which a function starts with its first four arguments and its stack.
 pub struct Convention {
-    arguments: [usize; 2],
+    arguments: [usize; 4],
     stack: usize,
 }
 
@@ -159,6 +159,34 @@ pub enum Argument {
 
 /// The accesses of the function whose `bytes` are at `address`, without those of what it calls.
 pub fn of(machine: &dyn Machine, bytes: &[u8], address: u64, which: Argument) -> BTreeSet<Access> {
+    follow(machine, bytes, address, which, |_, _, _| {}).accesses
+}
+
+/// The addresses at which that function calls `target`, each with the fourth argument if that is a
+/// constant on the first way there.
+pub fn calls(
+    machine: &dyn Machine,
+    bytes: &[u8],
+    address: u64,
+    target: u64,
+) -> Vec<(u64, Option<u64>)> {
+    let (mut found, fourth) = (Vec::new(), machine.convention().arguments[3]);
+    follow(machine, bytes, address, Argument::First, |rest, at, run| {
+        if machine.leads_to(rest, at, target) {
+            found.push((at, run.get(fourth).as_constant()));
+        }
+    });
+    found
+}
+
+/// `before` sees each instruction, with its address, before it is applied.
+fn follow(
+    machine: &dyn Machine,
+    bytes: &[u8],
+    address: u64,
+    which: Argument,
+    mut before: impl FnMut(&[u8], u64, &Run),
+) -> Run {
     let Convention { arguments, stack } = machine.convention();
     let argument = arguments[which as usize];
     let mut run = Run::default();
@@ -170,8 +198,11 @@ pub fn of(machine: &dyn Machine, bytes: &[u8], address: u64, which: Argument) ->
         run.frame = frame;
         while let into = at.wrapping_sub(address) as usize
             && let Some(is_seen @ false) = seen.get_mut(into)
-            && let Some(step) = machine.execute(&bytes[into..], at, &mut run)
         {
+            before(&bytes[into..], at, &run);
+            let Some(step) = machine.execute(&bytes[into..], at, &mut run) else {
+                break;
+            };
             *is_seen = true;
             at = match step.flow {
                 Flow::Next | Flow::Call => step.next,
@@ -184,5 +215,5 @@ pub fn of(machine: &dyn Machine, bytes: &[u8], address: u64, which: Argument) ->
             };
         }
     }
-    run.accesses
+    run
 }

@@ -11,9 +11,9 @@ use crate::elf::{
     x86_64::step,
 };
 
-/// rdi, rsi and rsp.
+/// rdi, rsi, rdx, rcx and rsp.
 pub const CONVENTION: Convention = Convention {
-    arguments: [7, 6],
+    arguments: [7, 6, 2, 1],
     stack: 4,
 };
 /// What a call may change: rax, rcx, rdx, rsi, rdi and r8 to r11.

@@ -54,6 +54,7 @@ fn of_type<'de, D: Deserializer<'de>>(kind: &str, fields: D) -> Result<Line, D::
         "socket" => Socket,
         "communicator" => Communicator,
         "profile" => Profile,
+        "proxy_span" => ProxySpan,
         "omitted" => Omitted,
         "exit" => Exit,
         "gap" => Gap,
