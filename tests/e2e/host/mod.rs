@@ -5,6 +5,7 @@ mod attach;
 mod bad_output;
 mod bad_target;
 mod bad_trace;
+pub mod bandwidth;
 mod budget;
 mod causes;
 mod cgroup;
@@ -68,6 +69,7 @@ pub fn tests() -> Vec<Test> {
         group("bad_output", bad_output::tests()),
         group("bad_target", bad_target::tests()),
         group("bad_trace", bad_trace::tests()),
+        group("bandwidth", bandwidth::tests()),
         group("budget", budget::tests()),
         group("cgroup", cgroup::tests()),
         group("cuda_runtime", cuda_runtime::tests()),

@@ -8,6 +8,7 @@ use serde_json::json;
 use support::{Need, OldKernel, Scratch, Test};
 
 use super::GUEST;
+use crate::host::bandwidth;
 use crate::host::gpu::run::{NODES, Run, text};
 use crate::host::gpu::{GPU, nccl, pytorch};
 
@@ -31,7 +32,18 @@ pub fn tests() -> Vec<Test> {
         });
         test.only_in_full().on_old_kernel(OldKernel::Never)
     });
-    of_pytorch.into_iter().chain(of_nccl).collect()
+    let needs = [
+        GUEST,
+        GPU,
+        Need::Nccl(nccl::DEFAULT),
+        Need::Lab("include/nccl.h"),
+    ];
+    let timed = Test::new("gpu::bandwidth", &needs, on_a_cable).only_in_full();
+    of_pytorch
+        .into_iter()
+        .chain(of_nccl)
+        .chain([timed])
+        .collect()
 }
 
 fn over_soft_roce(scratch: &Scratch, job: &mut Command) -> Result<Run> {
@@ -44,6 +56,13 @@ fn over_soft_roce(scratch: &Scratch, job: &mut Command) -> Result<Run> {
         )?;
     }
     run
+}
+
+fn on_a_cable(scratch: &Scratch) -> Result<()> {
+    let mut job = bandwidth::timed(scratch, "two-nodes", nccl::DEFAULT, "late")?;
+    job.envs([("RATE", "1"), ("KIB", "32"), ("ROUNDS", "8")]);
+    let run = over_soft_roce(scratch, &mut job)?;
+    bandwidth::expect_true_times(&run.report, &bandwidth::KINDS, 32 << 10, 1e-3 / 8.0)
 }
 
 fn collectives(scratch: &Scratch, version: &str) -> Result<()> {

@@ -12,7 +12,7 @@ const LAYERS: [&[&str]; 9] = [
     &["rules"],
     &["engine"],
     &["report"],
-    &["", "dumps", "exported", "paces", "so_far"],
+    &["", "dumps", "exported", "paces", "so_far", "speed"],
     &["diff", "jobs"],
 ];
 

@@ -22,6 +22,9 @@ mod redaction_tests;
 mod report;
 pub mod rules;
 mod so_far;
+pub mod speed;
+#[cfg(test)]
+mod speed_tests;
 #[cfg(test)]
 mod tests;
 mod views;
@@ -33,12 +36,12 @@ pub use model::{
     benign, graphs,
     operation::{Lane, Operation},
     queue_pair::transition,
-    series::Sample,
+    series::{Sample, is_port_error},
 };
 #[cfg(test)]
 use redaction_tests::keeps_the_report as cross_check;
-pub use so_far::{RankNow, Whereabouts};
 pub use report::{Bandwidth, CoverageGap, ProcessSummary, RankStatus, Report, Traffic, Verdict};
+pub use so_far::{RankNow, Whereabouts};
 use trace::{Family, GapKind, Mode, Record, Time, threads::Stall};
 use views::{
     hang,

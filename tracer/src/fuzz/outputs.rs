@@ -93,6 +93,7 @@ fn compare(records: &[Record]) {
 pub fn exports(records: &[Record], with_table: bool) -> ([String; 4], Option<Vec<u8>>) {
     let mut analysis = Analysis::default();
     records.iter().for_each(|it| analysis.feed(it.clone()));
+    let speeds = [analysis.speed()];
     let findings = analysis.report().findings.into_iter();
     let findings = findings.map(|finding| Record::Finding(Box::new(finding)));
     let mut roster = Roster::knowing(analysis.final_ranks());
@@ -100,6 +101,7 @@ pub fn exports(records: &[Record], with_table: bool) -> ([String; 4], Option<Vec
     let items: Vec<_> = items.map(|it| roster.item(it, |_| None)).collect();
     let fill = |mut exporter: Box<dyn Exporter + '_>| {
         let wants = exporter.wants();
+        exporter.take_speeds(&speeds);
         let mut wanted = items.iter().filter(|item| wants(&item.record));
         wanted.try_for_each(|item| exporter.take(item))?;
         exporter.finish()

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::analysis::{
     Report, Verdict,
-    diff::{Cell, Comparison, Diff, Likeness, Mark, Object, Row, SIDES, listed},
+    diff::{Cell, Comparison, Diff, Likeness, Mark, Object, Row, SIDES, Slowdown, listed},
     words::counted,
 };
 
@@ -44,6 +44,7 @@ pub fn render(diff: &Diff, all: bool, painter: Painter) -> String {
         );
     }
     page.first_divergence(diff);
+    page.slowdown(diff);
     page.settings(diff);
     page.others(diff);
     page.aligned(diff);
@@ -111,6 +112,16 @@ pub fn times(count: u64) -> String {
 
 pub fn nanos(nanos: u64) -> String {
     format!("{:.1?}", Duration::from_nanos(nanos))
+}
+
+pub const SLOWDOWN_TIMES: &str = "mean time for each collective, send or receive";
+
+pub fn slowdown_rows(slowdown: &Slowdown) -> Vec<[String; 3]> {
+    let row = |(name, times): (String, [Option<u64>; 2])| {
+        let [a, b] = times.map(|it| it.map_or("not known".into(), nanos));
+        [name, a, b]
+    };
+    slowdown.rows().into_iter().map(row).collect()
 }
 
 /// How often each of `objects` took the step, if that is more than once.
@@ -329,6 +340,15 @@ impl Page {
         }
         rest.into_iter()
             .for_each(|rest| self.line(FAINT, rest.into()));
+    }
+
+    fn slowdown(&mut self, diff: &Diff) {
+        if let Some(slowdown) = &diff.slowdown {
+            self.heading(slowdown.text.clone());
+            self.line(FAINT, format!("     {SLOWDOWN_TIMES}"));
+            let rows = slowdown_rows(slowdown).into_iter();
+            self.table(rows.map(|row| ("", PLAIN, row)).collect());
+        }
     }
 
     fn timing(&mut self, diff: &Diff) {

@@ -3,7 +3,7 @@
 mod counts;
 mod proxy;
 mod soak;
-mod workers;
+pub mod workers;
 
 use support::Test;
 

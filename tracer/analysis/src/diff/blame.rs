@@ -97,7 +97,7 @@ fn verb(ended_badly: bool) -> &'static str {
 
 impl<'a> Comparison<'a> {
     pub fn of(runs: [&'a Run; 2]) -> Self {
-        let diff = Diff::of_runs(["reference", "job"].map(String::from), runs);
+        let diff = Diff::of_programs(["reference", "job"].map(String::from), runs);
         let [mut reference, job] = runs.map(Trial::of);
         let [in_reference, in_job] = runs.map(|run| run.report.findings.first());
         // NCCL takes settings that the engine cannot, such as a network plugin.

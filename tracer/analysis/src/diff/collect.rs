@@ -7,6 +7,7 @@ use super::{
     gaps::Gaps,
     members::{self, Pair},
     recording::Run,
+    slowdown,
     step::hash,
     summary,
 };
@@ -50,6 +51,11 @@ pub struct Collector<'a> {
 impl<'a> Diff<'a> {
     /// Compares two runs as a whole.
     pub fn of_runs(names: [String; 2], runs: [&'a Run; 2]) -> Self {
+        Self::of_programs(names, runs).with_speed(runs, &members::all(runs))
+    }
+
+    /// The same for different programs, whose speeds say nothing of each other.
+    pub(super) fn of_programs(names: [String; 2], runs: [&'a Run; 2]) -> Self {
         let (mut collector, pairs) = (Collector::new(runs), members::all(runs));
         pairs.iter().for_each(|pair| collector.add_pair(pair));
         collector.add_outcomes();
@@ -64,7 +70,16 @@ impl<'a> Diff<'a> {
     ) -> Result<Self, usize> {
         let (mut collector, pair) = (Collector::new(runs), members::chosen(runs, ranks)?);
         collector.add_pair(&pair);
-        Ok(collector.finish(names, &[pair]))
+        let pairs = [pair];
+        Ok(collector.finish(names, &pairs).with_speed(runs, &pairs))
+    }
+
+    fn with_speed(mut self, runs: [&Run; 2], pairs: &[Pair]) -> Self {
+        self.slowdown = slowdown::find(runs, pairs);
+        if let Some(it) = &self.slowdown {
+            self.summary += &format!("; {} is {:.1} times slower", it.slower, it.factor);
+        }
+        self
     }
 }
 
@@ -154,6 +169,7 @@ impl<'a> Collector<'a> {
             summary += &format!("; {masked} could not be compared");
         }
         Diff {
+            slowdown: None,
             verdict,
             summary,
             runs: [0, 1].map(|side| summary::side(&names[side], self.runs[side], pairs, side)),

@@ -15,6 +15,7 @@ mod objects;
 mod pair;
 mod recording;
 mod settings;
+mod slowdown;
 mod step;
 mod summary;
 #[cfg(test)]
@@ -24,11 +25,12 @@ mod timeline;
 pub use blame::Comparison;
 pub use recording::{Recording, Run};
 use serde::Serialize;
+pub use slowdown::Slowdown;
 pub use summary::listed;
 pub use timeline::Track;
 
 use super::Report;
-use crate::trace::Time;
+use crate::{speed::Speed, trace::Time};
 
 /// What the two runs are called.
 pub const SIDES: [&str; 2] = ["A", "B"];
@@ -55,8 +57,10 @@ pub struct Diff<'a> {
     /// What was not seen, or not compared.
     pub gaps: Vec<String>,
     pub aligned: Vec<Section>,
-    /// The calls whose time differs most. It has no part in the verdict.
+    /// The calls whose time differs most, other than those that only enqueue. It has no part in the verdict.
     pub timing: Vec<Timing>,
+    /// Nor has this.
+    pub slowdown: Option<Slowdown>,
 }
 
 impl Diff<'_> {
@@ -74,6 +78,8 @@ pub struct Side<'a> {
     pub report: &'a Report,
     #[serde(skip)]
     pub tracks: Vec<&'a Track>,
+    #[serde(skip)]
+    pub speed: &'a Speed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]

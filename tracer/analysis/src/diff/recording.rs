@@ -15,6 +15,7 @@ use crate::{
         Job, benign,
         process::{Involvement, Process, SIZES},
     },
+    speed::Speed,
     trace::{GapKind, Record, Status, Who},
     views::ranks,
 };
@@ -38,6 +39,7 @@ struct Notes {
 /// A run that has been read to its end.
 pub struct Run {
     pub report: Report,
+    pub speed: Speed,
     /// How the command ended, where ibtrace started it.
     pub command: Option<Status>,
     pub(super) data_path: bool,
@@ -159,6 +161,7 @@ impl Recording {
         let commands = job.sources.iter().filter_map(|it| it.end.as_ref()?.command);
         Run {
             report,
+            speed: self.analysis.speed(),
             command: commands.min_by_key(|status| status.is_success()),
             data_path: job.sources.iter().all(|source| source.header.data_path),
             profiles,

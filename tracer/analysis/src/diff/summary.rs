@@ -120,6 +120,7 @@ pub fn side<'a>(name: &str, run: &'a Run, pairs: &[Pair<'a>], side: usize) -> Si
         },
         report: &run.report,
         tracks,
+        speed: &run.speed,
     }
 }
 

@@ -19,6 +19,8 @@ pub struct Span {
     pub calls: u64,
     /// The longest of the calls, and its nanoseconds.
     pub longest: (String, u64),
+    /// Whether that call only put work on a stream.
+    pub only_enqueues: bool,
 }
 
 #[derive(Debug, Default)]
@@ -35,7 +37,7 @@ pub struct Activity {
     pub failures: Vec<(Time, String)>,
     /// The calls that were not seen to return.
     pub unfinished: Vec<(Time, String)>,
-    /// For each function, its calls and their nanoseconds.
+    /// For each function that does more than enqueue, its calls and their nanoseconds.
     pub totals: BTreeMap<String, (u64, u64)>,
 }
 
@@ -70,7 +72,10 @@ impl Activity {
                 .extend(has_room.then(|| (call.time, name())));
         };
         let calls = call.repeats.saturating_add(1);
-        if self.totals.len() < MAX_NAMES || self.totals.contains_key(call.name.as_str()) {
+        let only_enqueues = call.signature().is_some_and(|it| it.is_async);
+        let has_room =
+            self.totals.len() < MAX_NAMES || self.totals.contains_key(call.name.as_str());
+        if has_room && !only_enqueues {
             let total = self.totals.entry(name()).or_default();
             total.0 = total.0.saturating_add(calls);
             total.1 = total.1.saturating_add(nanos.saturating_mul(calls));
@@ -84,6 +89,7 @@ impl Activity {
             end: call.end(),
             calls,
             longest: (name(), nanos),
+            only_enqueues,
         });
     }
 
@@ -117,6 +123,7 @@ impl Lane {
                 span.calls = span.calls.saturating_add(next.calls);
                 if next.longest.1 > span.longest.1 {
                     std::mem::swap(&mut span.longest, &mut next.longest);
+                    span.only_enqueues = next.only_enqueues;
                 }
             }
             is_close

@@ -35,11 +35,13 @@ impl Sample {
     /// Its counters, without those that rise on a sound link: marks of congestion, and RNR waits.
     pub fn errors(&self) -> impl Iterator<Item = (&str, u64)> {
         let all = self.counters.iter().map(|(name, count)| (&**name, *count));
-        all.filter(|(name, _)| {
-            let name = name.to_ascii_lowercase();
-            !NO_ERRORS.iter().any(|word| name.contains(word))
-        })
+        all.filter(|(name, _)| is_port_error(name))
     }
+}
+
+pub fn is_port_error(counter: &str) -> bool {
+    let name = counter.to_ascii_lowercase();
+    !NO_ERRORS.iter().any(|word| name.contains(word))
 }
 
 /// Cumulative samples in the order of time, the first of them all zeros. Nothing has been counted

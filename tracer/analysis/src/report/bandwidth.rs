@@ -52,7 +52,7 @@ pub fn collect(view: &JobView) -> Vec<Bandwidth> {
             let rate = |bytes: f64, basis| (median.basis == basis).then(|| bytes / span_ns as f64);
             Bandwidth {
                 communicator: name.clone(),
-                ranks: timed.size,
+                ranks: median.ranks,
                 kind: median.kind,
                 bytes: median.bytes,
                 samples: alike.len(),

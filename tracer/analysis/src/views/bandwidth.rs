@@ -41,6 +41,7 @@ pub struct Measured {
     /// When it ended, on the first of its hosts.
     pub time: Time,
     pub kind: &'static str,
+    pub ranks: u32,
     /// As nccl-tests count: for an all-gather or a reduce-scatter, those of all ranks together.
     pub bytes: u64,
     /// What each rank's link must carry of them.
@@ -52,7 +53,6 @@ pub struct Measured {
 /// The sampled collectives of one communicator, in their order.
 pub struct Timed {
     pub id: String,
-    pub size: u32,
     /// The index of one of its processes, and what that calls it.
     pub end: (usize, Id),
     pub collectives: Vec<Measured>,
@@ -150,6 +150,7 @@ impl Seen<'_> {
         (!duration.is_zero()).then_some(Measured {
             time: first.end,
             kind: first.kind,
+            ranks: size,
             bytes,
             bus_bytes: bytes as f64 * factor,
             duration,
@@ -193,7 +194,6 @@ pub fn measure(job: &Job, processes: impl Iterator<Item = usize>) -> Vec<Timed> 
         collectives.retain(|it| best[&(it.kind, it.bytes)] == it.basis);
         Timed {
             id: id.clone(),
-            size: *size,
             end,
             collectives,
         }

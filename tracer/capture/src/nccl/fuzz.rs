@@ -193,6 +193,10 @@ fn check_file(input: &[u8]) -> bool {
             binary.accesses(name, which).for_each(drop);
         }
     }
+    assert!(
+        super::hooks::Hooks::of(&file).is_none(),
+        "hooks are made up"
+    );
     let build = Build::of(&file);
     let is_understood = build.as_ref().is_some_and(|it| it.shortcoming().is_none());
     assert!(!is_understood, "a layout is made up");

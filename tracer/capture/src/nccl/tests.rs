@@ -158,10 +158,25 @@ fn other_code_under_the_same_names_is_not_understood() {
     }
 }
 
-fn real(version: &str) -> Build {
+fn real_file(version: &str) -> File {
     let lab = env::var_os("IBTRACE_LAB").unwrap();
-    let path = Path::new(&lab).join(format!("nccl/{version}/libnccl.so.2"));
-    Build::of(&File::open(path).unwrap()).unwrap()
+    File::open(Path::new(&lab).join(format!("nccl/{version}/libnccl.so.2"))).unwrap()
+}
+
+fn real(version: &str) -> Build {
+    Build::of(&real_file(version)).unwrap()
+}
+
+/// From the disassembly: the call that a sender makes once for each step, and not the one in its loop.
+#[test]
+#[cfg(target_arch = "x86_64")]
+#[ignore = "needs the lab's NCCL"]
+fn the_hooks_of_real_builds() {
+    for (version, sent) in [("2.27.5", 0xc_73b2), ("2.32.7", 0x1a_243c)] {
+        let sites = super::hooks::Hooks::of(&real_file(version)).unwrap().sites;
+        assert_eq!((sites.len(), sites[0].0), (3, sent));
+    }
+    assert!(super::hooks::Hooks::of(&real_file("2.23.4")).is_none());
 }
 
 /// The expected offsets are from the disassembly.

@@ -13,7 +13,7 @@ use nix::time::ClockId;
 
 use super::{Destination, Format, News, RecordedGaps, Target};
 use crate::{
-    analysis::Report,
+    analysis::{Report, speed::Speed},
     commands::args::duration,
     commands::expanded,
     host::{clock, process::Status},
@@ -108,6 +108,8 @@ pub struct Live {
     /// For each outlet: how many of its dropped records it has been told of.
     reported: Vec<u64>,
     otlp_wait: Duration,
+    /// Of the jobs that have ended since the last pulse.
+    ended: Vec<Speed>,
 }
 
 impl Live {
@@ -160,6 +162,7 @@ impl Live {
             items: Vec::new(),
             recorded: RecordedGaps::default(),
             otlp_wait: options.otlp_wait,
+            ended: Vec::new(),
         }))
     }
 
@@ -199,8 +202,13 @@ impl Live {
         );
     }
 
-    pub fn tick(&mut self, oldest_in_flight: Option<Duration>) {
-        let time = clock::now();
+    /// `running` is gone through only if there are metrics.
+    pub fn tick(
+        &mut self,
+        oldest_in_flight: Option<Duration>,
+        running: impl Iterator<Item = Speed>,
+    ) {
+        let (time, ended) = (clock::now(), std::mem::take(&mut self.ended));
         self.report_drops(time);
         let shows_metrics = |outlet: &&Outlet| {
             matches!(outlet.kind, Kind::Server) || outlet.writes(&[Format::Prometheus])
@@ -226,6 +234,7 @@ impl Live {
                 .unwrap_or_default(),
             resident_bytes: bytes(std::process::id(), "VmRSS").unwrap_or(0),
             dropped,
+            speeds: running.chain(ended).collect(),
         });
         self.outlets
             .iter()
@@ -258,7 +267,8 @@ impl Live {
     }
 
     /// Hands over what only a job's final report has.
-    pub fn conclude(&self, report: &Report) {
+    pub fn conclude(&mut self, report: &Report, speed: Speed) {
+        self.ended.push(speed);
         let gaps = self.recorded.others(report, &self.roster);
         let gaps = Vec::from_iter(gaps.into_iter().map(Arc::new));
         self.offer_to(|outlet| !outlet.writes(&[Format::Jsonl]), &gaps);
@@ -269,7 +279,7 @@ impl Live {
 
     /// Asks every export to finish.
     pub fn close(&mut self) {
-        self.tick(None);
+        self.tick(None, std::iter::empty());
         for outlet in &self.outlets {
             let is_remote = matches!(outlet.kind, Kind::Collector(_));
             outlet.worker.close(if is_remote {

@@ -24,7 +24,7 @@ pub use watch::{News, Watch};
 
 use super::{exit, load};
 use crate::{
-    analysis::{Analysis, Report, exported::Ranks, jobs::Jobs},
+    analysis::{Analysis, Report, exported::Ranks, jobs::Jobs, speed::Speed},
     commands::args::duration,
     outfile::{Access, Outputs},
     output::export::{
@@ -94,15 +94,17 @@ fn read(options: &Options) -> Result<Job> {
         load::records(&options.paths, take)?;
     }
     let spool = written.and_then(|()| spool.into_inner()?.finish());
-    let mut ranks = Ranks::new();
+    let (mut ranks, mut speeds) = (Ranks::new(), Vec::new());
     let reports = load::jobs::conclusions(jobs, None, |job| {
         ranks.extend(job.sink.final_ranks());
+        speeds.push(job.sink.speed());
         job.report()
     })?;
     Ok(Job {
         spool: Mutex::new(spool.context(TEMP_FILE_ERROR)?),
         reports,
         ranks,
+        speeds,
         earliest: starts.into_iter().min().unwrap_or_default(),
     })
 }
@@ -172,6 +174,7 @@ fn export(options: &Options) -> Result<()> {
 struct Job {
     reports: Vec<Report>,
     ranks: Ranks,
+    speeds: Vec<Speed>,
     earliest: Time,
     spool: Mutex<SpooledTempFile>,
 }
@@ -179,6 +182,7 @@ struct Job {
 impl Job {
     /// The outer error is the spool's, and the inner one an exporter's.
     fn give_to(&self, mut exporters: Vec<Box<dyn Exporter>>, is_trace: bool) -> Result<Result<()>> {
+        (exporters.iter_mut()).for_each(|it| it.take_speeds(&self.speeds));
         let mut roster = Roster::knowing(self.ranks.clone());
         let mut offer = |item: &Item| {
             (exporters.iter_mut().filter(|it| it.wants()(&item.record)))

@@ -164,7 +164,9 @@ impl Sinks {
             }
         }
         if let Some(exports) = &mut self.exports {
-            exports.tick(oldest_in_flight);
+            let jobs = self.jobs.ids().into_iter();
+            let speeds = jobs.filter_map(|id| Some(self.jobs.get(id)?.sink.analysis.speed()));
+            exports.tick(oldest_in_flight, speeds);
         }
     }
 
@@ -213,7 +215,9 @@ impl Sinks {
         self.tell(job.sink.watch.finish(&report));
         let weight = Some(Weight::of(&report)).filter(|it| *it != Weight::Bystander)?;
         self.worst = self.worst.max(Some(weight));
-        self.exports.iter().for_each(|it| it.conclude(&report));
+        if let Some(exports) = &mut self.exports {
+            exports.conclude(&report, job.sink.analysis.speed());
+        }
         let report = Arc::new(report);
         if let Some(top) = self.top() {
             (top.meter).add_ended(&job.sink.analysis, &report, clock::now());

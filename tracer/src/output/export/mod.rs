@@ -22,7 +22,10 @@ pub use file::Output;
 pub use roster::Roster;
 use roster::Subject;
 
-use crate::trace::{Call, Record, Time};
+use crate::{
+    analysis::speed::Speed,
+    trace::{Call, Record, Time},
+};
 
 /// A record, with what earlier records have said of it.
 pub struct Item {
@@ -56,6 +59,8 @@ pub struct Pulse {
     pub resident_bytes: u64,
     /// How many records each export has lost.
     pub dropped: BTreeMap<&'static str, u64>,
+    /// Of each job that runs, or has just ended.
+    pub speeds: Arc<[Speed]>,
 }
 
 pub trait Exporter: Send {
@@ -67,6 +72,9 @@ pub trait Exporter: Send {
     fn take(&mut self, item: &Item) -> Result<()>;
 
     fn pulse(&mut self, _: &Pulse) {}
+
+    /// For stored traces, in place of pulses.
+    fn take_speeds(&mut self, _: &[Speed]) {}
 
     /// In a live run, several times a second.
     fn flush(&mut self) -> Result<()> {

@@ -1,15 +1,17 @@
 //! One self-contained page, for a report, a diff or a comparison. It has no script, and loads nothing.
 
+mod chart;
 mod columns;
 mod findings;
 mod markup;
+mod plots;
 mod timeline;
 
 use markup::Markup;
 
 use super::{
     bandwidth,
-    diff::{failed_step, state},
+    diff::{SLOWDOWN_TIMES, failed_step, slowdown_rows, state},
     export::name_of,
     fold, ranks,
     report::{advice, outcome},
@@ -81,6 +83,7 @@ pub fn report(run: &Run) -> String {
             let (major, minor) = fold::gaps(report);
             html.list("Not seen", &fold::gap_lines(report, &major));
             html.list("Ranks", &ranks::rank_status(&report.rank_status));
+            plots::all(html, &[("", &run.speed)]);
             timeline::all(html, &[("", &run.tracks(), report)]);
             html.list("Enqueued", &ranks::traffic(&report.communicators));
             html.list(
@@ -118,6 +121,17 @@ pub fn diff(diff: &Diff) -> String {
         });
         cards(html, &sides);
         columns::first_divergence(html, diff, SIDES);
+        if let Some(slowdown) = &diff.slowdown {
+            html.element("h2", &slowdown.text);
+            html.within("section.card", |html| {
+                html.table(&[SLOWDOWN_TIMES, SIDES[0], SIDES[1]], |html| {
+                    for row in slowdown_rows(slowdown) {
+                        html.row("tr", "td", &row);
+                    }
+                });
+            });
+        }
+        plots::all(html, &[0, 1].map(|at| (SIDES[at], diff.runs[at].speed)));
         rest(html, diff, SIDES, diff.verdict != Likeness::Equal);
     })
 }

@@ -134,7 +134,11 @@ fn track(html: &mut Markup, run: &str, track: &Track, scale: Scale) {
             };
             html.within("div.lane", |html| {
                 for span in &lane.spans {
-                    let longest = format!("{} ({})", span.longest.0, nanos(span.longest.1));
+                    let (name, time) = (&span.longest.0, nanos(span.longest.1));
+                    let longest = match span.only_enqueues {
+                        true => format!("{name} ({time} to enqueue)"),
+                        false => format!("{name} ({time})"),
+                    };
                     let tip = match span.calls {
                         1 => longest,
                         calls => format!("{}, the longest {longest}", counted(calls, "call")),

@@ -2,8 +2,10 @@
 
 mod findings;
 mod pinned;
+mod ports;
 mod series;
 pub mod server;
+mod speed;
 
 use std::{
     io,
@@ -14,13 +16,18 @@ use anyhow::Result;
 use findings::Findings;
 use ibtrace_collective::verbs::QpState;
 use pinned::Pinned;
+use ports::Ports;
 use series::{Histogram, Page, Series};
+use speed::Speeds;
 
 use super::{
     Exporter, Item, Pulse, count, name_of, only_enqueues, queue_pairs::QueuePairs,
     unfinished::Unfinished,
 };
-use crate::trace::{Call, Record, Time};
+use crate::{
+    analysis::speed::Speed,
+    trace::{Call, Record, Time},
+};
 
 const REWRITE_EVERY: Duration = Duration::from_secs(2);
 
@@ -40,6 +47,8 @@ pub struct Metrics {
     states: Series<2>,
     queue_pairs: QueuePairs,
     pinned: Pinned,
+    ports: Ports,
+    speeds: Speeds,
     unfinished: Unfinished,
     /// The oldest call that was in flight when a trace ended.
     left_in_flight: Duration,
@@ -100,6 +109,7 @@ impl Metrics {
                     *self.connections.at([&error.name]) += 1.0;
                 }
             }
+            Record::Counters(it) => self.ports.add(&item.subject.host, it),
             Record::Stall(it) => *self.stalls.at([&it.call.name]) += 1.0,
             Record::Exit(it) if item.subject.rank.is_some() && !it.status.is_success() => {
                 self.failed_exits += 1.0;
@@ -126,6 +136,7 @@ impl Metrics {
     fn note(&mut self, pulse: &Pulse) {
         self.latest = self.latest.max(pulse.time);
         self.pinned.pulse(pulse);
+        self.speeds.update(&pulse.speeds, Some(pulse.time));
         self.pulse = Some(pulse.clone());
     }
 
@@ -148,6 +159,8 @@ impl Metrics {
         page.many("connection_errors_total", ["error"], "TCP handshakes that failed.", &self.connections);
         page.many("queue_pairs", ["device", "state"], "Queue pairs, by the last state that was seen.", &self.states);
         self.pinned.write(&mut page);
+        self.ports.write(&mut page);
+        self.speeds.write(&mut page);
         page.one("oldest_call_in_flight_seconds", "The age of the oldest call that has not returned.", oldest);
         page.many("stalls_total", ["name"], "Calls that were in flight for as long as --stall gives.", &self.stalls);
         page.one("failed_exits_total", "Ranks that ended with an error or by a signal.", self.failed_exits);
@@ -192,6 +205,10 @@ impl<F: FnMut(&str) -> io::Result<()> + Send> Exporter for Text<F> {
 
     fn pulse(&mut self, pulse: &Pulse) {
         self.metrics.note(pulse);
+    }
+
+    fn take_speeds(&mut self, speeds: &[Speed]) {
+        self.metrics.speeds.update(speeds, None);
     }
 
     fn flush(&mut self) -> Result<()> {
