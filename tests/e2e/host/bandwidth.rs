@@ -115,7 +115,7 @@ fn pytorch(scratch: &Scratch, version: &str) -> Result<()> {
     job.envs([
         ("TORCH", version),
         ("JOB", "pace"),
-        ("STEPS", "20"),
+        ("STEPS", "100"),
         ("RATE", "5"),
     ]);
     let run = Run::on_two_nodes(scratch, &mut job)?;

@@ -50,6 +50,7 @@ pub fn is_uneventful(record: &Record) -> bool {
         Record::Call(call) => call.duration_ns.is_some() && call.failure().is_none(),
         Record::Connection(connection) => connection.established,
         Record::Exit(exit) => exit.status.is_success(),
+        Record::ProxySpan(_) => true,
         _ => false,
     }
 }
