@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, fs, process::Command};
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use support::{Need, Report, Scratch, Test, ibtrace, wait_until};
+use support::{Need, Report, Scratch, Test, ibtrace, source, wait_until};
 
 use super::{
     communicators::workers::{for_versions, needs},
@@ -112,13 +112,8 @@ fn on_a_cable(scratch: &Scratch, version: &str, case: &str) -> Result<()> {
 
 fn pytorch(scratch: &Scratch, version: &str) -> Result<()> {
     let mut job = launcher("two-nodes", &["slow"]);
-    job.envs([
-        ("TORCH", version),
-        ("JOB", "pace"),
-        ("STEPS", "100"),
-        ("RATE", "5"),
-    ]);
-    let run = Run::on_two_nodes(scratch, &mut job)?;
+    job.envs([("TORCH", version), ("STEPS", "100"), ("RATE", "5")]);
+    let run = Run::on_two_nodes(scratch, job.env("SCRIPT", source("lab/gpu/pace.py")))?;
     expect_true_times(&run.report, &["all-reduce"], 64 << 10, CABLE / 10.0)
 }
 
