@@ -16,12 +16,13 @@ use super::job::{self, TRACE};
 const LOAD_BATCH: &str = "in `load_batch` (pace.py:";
 
 /// Model-labelled: a case, its steps, and what the advice must say of rank 2.
-const SLOW: [(&str, u32, &str); 10] = [
+const SLOW: [(&str, u32, &str); 11] = [
     ("slow", 100, LOAD_BATCH),
     // Less than a minute. So small a delay need not show in the samples.
     ("slightly", 1800, ""),
     ("later", 200, LOAD_BATCH),
     ("to-cpu", 100, LOAD_BATCH),
+    ("polls", 100, LOAD_BATCH),
     ("no-wait", 100, LOAD_BATCH),
     ("metrics", 100, LOAD_BATCH),
     ("loader", 150, "waits for data"),

@@ -7,6 +7,7 @@ Steps of 20 ms, in which the rank LATE (the last) may take longer. All of them e
   later       it takes 80 ms in the second half of the job
   host        the second half of the ranks take 60 ms
   to-cpu      as slow, but the ranks wait in `tensor.cpu()`
+  polls       as slow, but the ranks spin on `is_completed()`
   no-wait     as slow, but the ranks wait only at the end
   metrics     as slow, and each step also reduces and reads six numbers
   loader      its DataLoader has two workers, which take 160 ms for a batch
@@ -52,7 +53,7 @@ def milliseconds(step: int) -> int:
         "later": IS_LATE and step >= STEPS // 2,
         "rotating": step % RANKS == RANK,
         "shifts": step // 15 % RANKS == RANK,
-    }.get(CASE, IS_LATE and CASE in ("slow", "to-cpu", "no-wait", "metrics"))
+    }.get(CASE, IS_LATE and CASE in ("slow", "to-cpu", "polls", "no-wait", "metrics"))
     return 80 if is_slow else 20
 
 
@@ -78,7 +79,9 @@ def pass_on() -> None:
 
 def reduce(size: int) -> torch.Tensor:
     tensor = filled(size, 1)
-    dist.all_reduce(tensor)
+    work = dist.all_reduce(tensor, async_op=CASE == "polls")
+    while work and not work.is_completed():
+        pass
     return tensor
 
 

@@ -22,6 +22,7 @@ const MAX_WAITS_IN_STEP: u32 = 16;
 const RECENT_STEPS: usize = 5;
 const MIN_STEPS: u64 = 12;
 const MIN_RUN: Duration = Duration::from_secs(2);
+const MAX_STEP_ENDS: usize = 512;
 const MAX_THREADS: usize = 16;
 const COPY: &str = "cuMemcpyDtoH";
 /// A call that returns sooner has not blocked.
@@ -68,7 +69,11 @@ pub struct Pace {
     pub replays: bool,
     awaits_streams: bool,
     has_copied: bool,
+    /// For each of the latest steps: when it last enqueued, and when it came out of its wait.
+    pub step_ends: VecDeque<(Time, Time)>,
+    enqueued: Time,
     launchers: Vec<u32>,
+    /// When it last returned from enqueuing or from waiting for that.
     launched: Time,
     /// The turn and the bytes up to which it has waited, and when that ended.
     awaited: (u64, u64, Time),
@@ -222,6 +227,7 @@ impl Pace {
             self.launchers.truncate(MAX_THREADS);
         }
         self.total.operations = operations;
+        self.enqueued = call.time;
         self.replays |= call.family() == Family::Cuda;
         self.launched = self.launched.max(call.end());
         (self.polling_since, self.asks_for_errors) = (None, false);
@@ -284,6 +290,10 @@ impl Pace {
         let usual = waited.min(sorted[(sorted.len() - 1) / 2]);
         self.total.usual_ns = self.total.usual_ns.saturating_add(nanos(usual));
         self.total.steps += 1;
+        if self.step_ends.len() == MAX_STEP_ENDS {
+            self.step_ends.pop_front();
+        }
+        self.step_ends.push_back((self.enqueued, self.awaited.2));
     }
 
     /// Keeps marks a 64th of the whole apart, and closer where they are recent.

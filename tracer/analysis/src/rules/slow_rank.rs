@@ -2,7 +2,7 @@
 
 use super::prelude::*;
 use crate::views::slow::{
-    Lateness, Pattern, arrivals,
+    Lateness, Pattern,
     cause::{self, Cause},
 };
 
@@ -49,6 +49,7 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
     let confidence = match lateness.pattern {
         Pattern::EveryStep | Pattern::Lags | Pattern::Outrun if is_exposed => Likely,
         Pattern::EveryStep if !is_overlapped => Possible,
+        Pattern::Last => Possible,
         Pattern::Pauses | Pattern::Behind if is_loading => Likely,
         _ => return None,
     };
@@ -66,6 +67,10 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
     let (own, usual) = (percent(late.waiting), percent(peer.waiting));
     let each = share * late.duration().as_secs_f64() / lateness.steps.max(1.0) * 1e3;
     let measured = match lateness.pattern {
+        Pattern::Last => format!(
+            "over {time}, {name} was the last of its host to enqueue a collective {:.0} times, by {each:.1} ms; the ranks' waits were not all seen",
+            lateness.steps,
+        ),
         Pattern::Lags => format!(
             "over {time}, {name} came out of its waits {each:.1} ms after the other ranks of its host, {:.0} times; the cost may be greater",
             lateness.steps,
@@ -127,19 +132,15 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
 
 /// Waiting that is worth knowing of, and is no fault of one rank.
 pub(crate) fn note(view: &JobView) -> Option<String> {
-    let uneven = |share| {
-        format!(
-            "the work is uneven: for {} of the time the ranks wait for whichever is last, and that changes",
-            percent(share)
-        )
-    };
     let note = |lateness: &Lateness| {
         let (who, share) = (late_ones(view, lateness), percent(lateness.share));
         Some(match (lateness.pattern, lateness.late.len()) {
             (Pattern::Pauses, _) | (Pattern::Moving, 1) => format!(
                 "the others wait for {who} for {share} of the time, but only in some steps, as for a checkpoint or an evaluation"
             ),
-            (Pattern::Moving, _) => uneven(lateness.share),
+            (Pattern::Moving, _) => format!(
+                "the work is uneven: for {share} of the time the ranks wait for whichever is last, and that changes"
+            ),
             (Pattern::Behind, _) => format!(
                 "the others have more collectives queued than {who}, which may be holding them up; the ranks seldom wait, so the cost is not known"
             ),
@@ -147,7 +148,7 @@ pub(crate) fn note(view: &JobView) -> Option<String> {
         })
     };
     if view.late_ranks().is_empty() {
-        return (arrivals::unevenness(view).map(uneven)).or_else(|| uncompared(view));
+        return uncompared(view);
     }
     let mut all = view.late_ranks().iter();
     all.find_map(|it| note(it).filter(|_| diagnosis(view, it).is_none()))

@@ -374,6 +374,20 @@ fn a_rank_whose_waits_may_have_been_missed_is_not_named() {
 }
 
 #[test]
+fn without_the_waits_the_order_of_enqueues_gives_a_suspect() {
+    let unseen = |millis: &dyn Fn(usize, usize) -> u64| {
+        let mut job = Job::on(3, true);
+        for script in &mut job.steps(100, millis).scripts {
+            script.records.retain(|it| it["name"] != "cuCtxSynchronize");
+        }
+        job.report()
+    };
+    names(unseen(&late(1, 80)), &[1], Possible);
+    let saves = |rank, step| if (rank, step % 8) == (0, 4) { 900 } else { 20 };
+    is_silent(unseen(&saves), "slow-rank");
+}
+
+#[test]
 fn waiting_for_ranks_that_were_not_traced_is_a_note() {
     let mut job = Job::new(3);
     job.steps(100, late(2, 80)).scripts.pop();

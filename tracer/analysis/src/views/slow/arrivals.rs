@@ -15,9 +15,11 @@ use crate::{
 const USUALLY: f64 = 0.75;
 const MIN_COMPARED: usize = 10;
 const MIN_LAG_NS: u64 = 1_000_000;
-/// Uneven work is told if it costs this many seconds, and this share of the time.
+/// Delays count if they cost this many seconds, and this share of the time.
 const MIN_LOST: f64 = 2.0;
 const MIN_SHARE: f64 = 0.25;
+/// A rank that is late for fewer than one in this many collectives may be saving checkpoints.
+const OFTEN: usize = 4;
 
 pub struct Habit {
     pub index: usize,
@@ -26,9 +28,6 @@ pub struct Habit {
     pub of: usize,
     /// The median time from the last but one to it, over those times.
     pub lag_ns: u64,
-    /// When it first and last did so.
-    pub from: Time,
-    pub to: Time,
 }
 
 /// The last rank of a host to enqueue a collective.
@@ -45,25 +44,45 @@ pub fn habits(view: &JobView, group: &Group) -> impl Iterator<Item = Habit> {
     by_host(view, group).filter_map(|it| habit(&it))
 }
 
-/// The share of the time for which ranks wait for the last of them, if that is large and the last
-/// one changes from step to step.
-pub fn unevenness(view: &JobView) -> Option<f64> {
-    let groups = view.hang.groups.iter();
-    let mut hosts = groups.flat_map(|(_, group)| by_host(view, group));
-    hosts.find_map(|arrivals| {
-        let mut lost = BTreeMap::<usize, f64>::new();
+/// What it costs the ranks of a host to wait for the last of them, if they are in lockstep and that is much.
+pub struct Delays {
+    pub from: Time,
+    pub to: Time,
+    pub share: f64,
+    /// The process that causes most of it, at many collectives; and at how many.
+    pub culprit: Option<(usize, usize)>,
+    /// Whether no process causes most of it.
+    pub is_shared: bool,
+}
+
+pub fn delays(view: &JobView, group: &Group) -> impl Iterator<Item = Delays> {
+    by_host(view, group).filter_map(|arrivals| {
+        let mut lags = BTreeMap::<usize, Vec<f64>>::new();
         for [previous, last] in arrivals.array_windows() {
             // A CPU that runs ahead of its GPU waits for nobody.
             let before = last.before.filter(|it| *it > previous.time);
-            let lag = before.map_or(0.0, |it| last.time.since(it).as_secs_f64());
-            *lost.entry(last.index).or_default() += lag;
+            let lag = before.map(|it| last.time.since(it).as_secs_f64());
+            lags.entry(last.index).or_default().extend(lag);
         }
-        let span = arrivals.last()?.time.since(arrivals.first()?.time);
-        let all: f64 = lost.values().sum();
-        let share = all / span.as_secs_f64();
-        let is_shared = lost.values().all(|own| *own < USUALLY * all);
-        (arrivals.len() >= MIN_COMPARED && is_shared && all >= MIN_LOST && share >= MIN_SHARE)
-            .then_some(share)
+        let (from, to) = (arrivals.first()?.time, arrivals.last()?.time);
+        let sum = |lags: &[f64]| lags.iter().sum::<f64>();
+        let all: f64 = lags.values().map(|it| sum(it)).sum();
+        let (index, own) = lags.iter().max_by(|a, b| sum(a.1).total_cmp(&sum(b.1)))?;
+        let is_shared = sum(own) < USUALLY * all;
+        let long = own
+            .iter()
+            .filter(|it| **it >= all / arrivals.len() as f64 / 2.0);
+        let times = long.count();
+        let is_often = times >= MIN_COMPARED && times * OFTEN >= arrivals.len();
+        let share = all / to.since(from).as_secs_f64();
+        let is_much = arrivals.len() >= MIN_COMPARED && all >= MIN_LOST && share >= MIN_SHARE;
+        is_much.then_some(Delays {
+            from,
+            to,
+            share: share.min(1.0),
+            culprit: (!is_shared && is_often).then_some((*index, times)),
+            is_shared,
+        })
     })
 }
 
@@ -103,24 +122,19 @@ fn arrivals(members: &[&GroupRank]) -> Vec<Arrival> {
 }
 
 fn habit(arrivals: &[Arrival]) -> Option<Habit> {
-    let mut lags = BTreeMap::<usize, Vec<(u64, Time)>>::new();
+    let mut lags = BTreeMap::<usize, Vec<u64>>::new();
     for last in arrivals {
-        let lag = last
-            .before
-            .map(|before| (last.time.0 - before.0, last.time));
+        let lag = last.before.map(|before| last.time.0 - before.0);
         lags.entry(last.index).or_default().extend(lag);
     }
     let (index, mut lags) = lags.into_iter().max_by_key(|(_, lags)| lags.len())?;
-    let (from, to) = (lags.first()?.1, lags.last()?.1);
     lags.sort_unstable();
-    let (times, of, lag_ns) = (lags.len(), arrivals.len(), lags[lags.len() / 2].0);
+    let (times, of, lag_ns) = (lags.len(), arrivals.len(), *lags.get(lags.len() / 2)?);
     let is_habit = of >= MIN_COMPARED && times as f64 >= USUALLY * of as f64;
     (is_habit && lag_ns >= MIN_LAG_NS).then_some(Habit {
         index,
         times,
         of,
         lag_ns,
-        from,
-        to,
     })
 }

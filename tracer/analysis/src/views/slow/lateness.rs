@@ -2,7 +2,7 @@
 
 use std::{ops::Range, time::Duration};
 
-use super::{arrivals::Habit, peers::Peer};
+use super::peers::Peer;
 use crate::{model::pace::Mark, trace::Time};
 
 /// A rank is late in a slice if its peers wait for this share of it more than it does.
@@ -11,13 +11,10 @@ const MARGIN: f64 = 0.03;
 const MIN_SLICES: usize = 6;
 /// at the cost of this share of their time, this much in all, and this much for each step.
 const MIN_SHARE: f64 = 0.05;
-const MIN_LOST: f64 = 1.0;
+pub(super) const MIN_LOST: f64 = 1.0;
 const MIN_LOST_IN_STEP: f64 = 0.001;
 /// Lateness that has ended, or that is not regular, is told if it took this share of the whole run.
 const MIN_SHARE_OF_RUN: f64 = 0.1;
-/// A lag shows only part of a delay, and a scheduler causes short ones, so it must be greater and surer.
-const MIN_SHARE_OF_LAG: f64 = 0.1;
-const ALWAYS: f64 = 0.9;
 const MAX_SLICES: usize = 40;
 const MIN_SLICE: f64 = 0.25;
 /// Besides the whole run, its last stretches of these lengths are looked at.
@@ -29,6 +26,8 @@ pub enum Pattern {
     EveryStep,
     /// It waits as long as they do, but its waits end later, and so each of its steps begins later.
     Lags,
+    /// No waits were seen, but it is the last of its host to enqueue, and the others never get ahead.
+    Last,
     /// Its peers are blocked for longer in only some steps, as for a checkpoint or a data loader with several workers.
     Pauses,
     /// They seldom wait, and run ever further ahead of it.
@@ -40,7 +39,7 @@ pub enum Pattern {
 }
 
 /// A rank during the stretch in which somebody was late. Its shares are of that time.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Stretch {
     pub index: usize,
     /// By its own clock.
@@ -68,7 +67,7 @@ pub struct Lateness {
 }
 
 impl Stretch {
-    fn of(peer: &Peer, from: Time, to: Time, waiting: Total) -> Self {
+    pub(super) fn of(peer: &Peer, from: Time, to: Time, waiting: Total) -> Self {
         let share = |total: Total| (peer.grew(from, to, total) / seconds(from, to)).clamp(0.0, 1.0);
         Self {
             index: peer.index,
@@ -88,7 +87,7 @@ impl Stretch {
 }
 
 type Total = fn(&Mark) -> f64;
-const WAITING: Total = |it| it.waiting.as_secs_f64();
+pub(super) const WAITING: Total = |it| it.waiting.as_secs_f64();
 const USUAL: Total = |it| it.usual_ns as f64 / 1e9;
 const QUEUED: Total = |it| it.queued_ns as f64 / 1e9;
 const STEPS: Total = |it| it.steps as f64;
@@ -122,37 +121,6 @@ pub fn find(peers: &[Peer]) -> Option<Lateness> {
     found.min_by_key(|it| (it.has_ended, it.pattern))
 }
 
-/// A collective ends on all ranks at once. A rank whose wait for it ends later had more left to do.
-pub fn lagging(peers: &[Peer], habit: &Habit) -> Option<Lateness> {
-    let (own, others): (Vec<_>, Vec<_>) = peers.iter().partition(|it| it.index == habit.index);
-    let own = own.first()?;
-    let (from, to) = (own.common_time(habit.from), own.common_time(habit.to));
-    let steps = own.grew(from, to, STEPS);
-    let lost = habit.lag_ns as f64 / 1e9 * steps;
-    let share = lost / seconds(from, to);
-    let stretch = |peer: &&Peer| Stretch::of(peer, from, to, WAITING);
-    let (late, others) = (stretch(own), Vec::from_iter(others.iter().map(stretch)));
-    let waits: Vec<_> = others.iter().map(|it| it.waiting).collect();
-    let is_enough = habit.times as f64 >= ALWAYS * habit.of as f64
-        && steps >= 2.0 * MIN_SLICES as f64
-        && lost >= MIN_LOST
-        // With a lag of a whole step, the others do not wait for it but run ahead.
-        && (MIN_SHARE_OF_LAG..1.0).contains(&share)
-        && late.waiting >= share
-        && !others.is_empty();
-    is_enough
-        .then(|| Lateness {
-            pattern: Pattern::Lags,
-            late: vec![late],
-            typical: others[middle(&waits).0].clone(),
-            compared: peers.len(),
-            share,
-            steps,
-            has_ended: false,
-        })
-        .filter(|it| it.typical.waiting - it.late[0].waiting < share / 2.0)
-}
-
 struct Slices<'a> {
     peers: &'a [Peer],
     edges: Vec<Time>,
@@ -163,7 +131,7 @@ fn seconds(from: Time, to: Time) -> f64 {
 }
 
 /// The upper median, so that half of the ranks may be late.
-fn middle(values: &[f64]) -> (usize, f64) {
+pub(super) fn middle(values: &[f64]) -> (usize, f64) {
     let mut all: Vec<_> = values.iter().copied().enumerate().collect();
     *all.select_nth_unstable_by(values.len() / 2, |a, b| a.1.total_cmp(&b.1))
         .1

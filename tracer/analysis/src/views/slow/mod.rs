@@ -4,29 +4,24 @@
 
 pub mod arrivals;
 pub mod cause;
+mod lag;
 mod lateness;
 mod peers;
 
 use std::{cmp::Reverse, collections::HashSet};
 
+use lateness::Stretch;
 pub use lateness::{Lateness, Pattern};
 
-use super::JobView;
+use super::{JobView, hang::groups::Group};
 
 /// The costliest first. A process is late in at most one.
 pub fn late_ranks(view: &JobView) -> Vec<Lateness> {
-    let sets = peers::comparable(view);
+    let groups = peers::of_equals(view);
     let mut found = Vec::new();
-    for (peers, group) in &sets {
-        let by_waits = lateness::find(peers);
-        if by_waits
-            .as_ref()
-            .is_none_or(|it| it.pattern > Pattern::EveryStep)
-        {
-            let habits = group.iter().flat_map(|it| arrivals::habits(view, it));
-            found.extend(habits.filter_map(|it| lateness::lagging(peers, &it)));
-        }
-        found.extend(by_waits);
+    for peers in &peers::comparable(view, &groups) {
+        found.extend(lateness::find(peers));
+        found.extend(lag::find(view, peers));
     }
     found.sort_by_key(|it| (it.pattern, Reverse(it.compared)));
     let (mut all, mut named) = (Vec::<Lateness>::new(), HashSet::new());
@@ -45,6 +40,54 @@ pub fn late_ranks(view: &JobView) -> Vec<Lateness> {
             None => all.extend((!new.late.is_empty()).then_some(new)),
         }
     }
+    if all.is_empty() {
+        all.extend(by_arrivals(view, &groups));
+    }
     all.sort_by(|a, b| b.share.total_cmp(&a.share));
     all
+}
+
+/// What the order of enqueues shows where waits do not: uneven work that evens out within a slice,
+/// and a late rank in a job whose waits were not seen.
+fn by_arrivals(view: &JobView, groups: &[&Group]) -> Option<Lateness> {
+    let all = groups
+        .iter()
+        .flat_map(|group| arrivals::delays(view, group).map(move |it| (it, group)));
+    let found = all.filter_map(|(delays, group)| {
+        let is_seen = |index: &usize| {
+            let process = &view.job.processes[*index];
+            let pace = &process.work.pace;
+            peers::is_measured(view, process)
+                && pace.total().steps > 0
+                && !pace.may_block_in_copies()
+        };
+        let mut members = group.members.iter().map(|it| it.index);
+        let (pattern, (index, times)) = match delays.culprit {
+            Some(culprit) if !members.clone().all(|it| is_seen(&it)) => (Pattern::Last, culprit),
+            None if delays.is_shared => (Pattern::Moving, (members.clone().next()?, 0)),
+            _ => return None,
+        };
+        let stretch = |index| Stretch {
+            index,
+            from: delays.from,
+            to: delays.to,
+            ..Stretch::default()
+        };
+        let is_neighbour = |it: &usize| *it != index && view.who[*it].host == view.who[index].host;
+        let typical = stretch(members.find(is_neighbour)?);
+        let late = [stretch(index)].into_iter();
+        Some(Lateness {
+            pattern,
+            late: late
+                .chain(delays.is_shared.then(|| typical.clone()))
+                .collect(),
+            typical,
+            compared: group.members.len(),
+            share: delays.share,
+            steps: times as f64,
+            has_ended: false,
+        })
+    });
+    // A rank that waits for the late one in one communicator comes late to the next, but by less.
+    found.min_by(|a, b| a.pattern.cmp(&b.pattern).then(b.share.total_cmp(&a.share)))
 }

@@ -42,26 +42,28 @@ impl Peer {
     }
 }
 
-/// The traced members of each communicator that has collectives, and no two stages of one pipeline.
-pub fn comparable<'v>(view: &'v JobView) -> Vec<(Vec<Peer>, Option<&'v Group<'v>>)> {
+/// The communicators that are in use, and do not hold two stages of one pipeline.
+pub fn of_equals<'v>(view: &'v JobView) -> Vec<&'v Group<'v>> {
     let groups = || view.hang.groups.iter().map(|(_, group)| group);
+    let pipelines = Pipelines::of(groups());
+    let is_of_equals = |group: &&Group| {
+        let all: BTreeSet<_> = group.members.iter().map(|it| it.index).collect();
+        let apart: BTreeSet<_> = all.iter().map(|index| pipelines.root(*index)).collect();
+        apart.len() == all.len() && group.members.iter().any(|it| !it.end.tallies.is_empty())
+    };
+    groups().filter(is_of_equals).collect()
+}
+
+/// The members of each of these whose waits were measured.
+pub fn comparable(view: &JobView, groups: &[&Group]) -> Vec<Vec<Peer>> {
     let is_measured: HashMap<_, _> = (view.processes())
         .map(|(index, process)| (index, is_measured(view, process)))
         .collect();
-    if !is_measured.values().any(|it| *it) {
-        return Vec::new();
-    }
-    let pipelines = Pipelines::of(groups());
     let mut sets = BTreeMap::new();
-    for group in groups() {
-        let mut members = group.members.iter();
-        let all: BTreeSet<_> = members.clone().map(|it| it.index).collect();
-        let apart: BTreeSet<_> = all.iter().map(|index| pipelines.root(*index)).collect();
-        if apart.len() == all.len() && members.any(|it| !it.end.tallies.is_empty()) {
-            let measured: Vec<_> = all.into_iter().filter(|it| is_measured[it]).collect();
-            let busiest = sets.entry(measured).or_insert(Some(group));
-            *busiest = std::cmp::max_by_key(*busiest, Some(group), |it| it.map(|it| it.completed));
-        }
+    for group in groups {
+        let members = group.members.iter().map(|it| it.index);
+        let measured: BTreeSet<_> = members.filter(|it| is_measured[it]).collect();
+        sets.entry(measured).or_insert(Some(*group));
     }
     // After an attach, an old NCCL does not tell who shares a communicator.
     let unmatched = view.ranks().filter(|(index, process)| {
@@ -75,12 +77,12 @@ pub fn comparable<'v>(view: &'v JobView) -> Vec<(Vec<Peer>, Option<&'v Group<'v>
     });
     sets.insert(unmatched.map(|it| it.0).collect(), None);
     let sets = sets.into_iter().filter(|(members, _)| members.len() > 1);
-    sets.map(|(members, group)| (aligned(view, &members, group), group))
+    sets.map(|(members, group)| aligned(view, &members, group))
         .collect()
 }
 
 /// A wait that was not seen would count as the rank's own work.
-fn is_measured(view: &JobView, process: &Process) -> bool {
+pub fn is_measured(view: &JobView, process: &Process) -> bool {
     let pace = &process.work.pace;
     let hides_waits = |kind, call: Option<&str>| match (kind, call) {
         (GapKind::Shed | GapKind::ProbeRefused, Some(call)) => {
@@ -125,7 +127,7 @@ impl Pipelines {
     }
 }
 
-fn aligned(view: &JobView, members: &[usize], group: Option<&Group>) -> Vec<Peer> {
+fn aligned(view: &JobView, members: &BTreeSet<usize>, group: Option<&Group>) -> Vec<Peer> {
     let shifts = group.map(|group| shifts(view, group)).unwrap_or_default();
     let peer = |index: &usize| {
         let name = view.who[*index].host.as_str();
