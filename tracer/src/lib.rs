@@ -28,11 +28,13 @@ use ibtrace_record::{catalog, hash, trace};
 /// Runs the command line of this process.
 #[doc(hidden)]
 pub fn main() -> ExitCode {
-    if std::env::args_os()
-        .next()
-        .is_some_and(|name| name == capture::remover::NAME)
-    {
-        capture::remover::serve();
+    let children: [(_, fn()); 2] = [
+        (capture::remover::NAME, capture::remover::serve),
+        (capture::nvml::NAME, capture::nvml::serve),
+    ];
+    let name = std::env::args_os().next().unwrap_or_default();
+    if let Some((_, serve)) = children.iter().find(|(known, _)| name == *known) {
+        serve();
         return ExitCode::SUCCESS;
     }
     let words: Vec<_> = std::env::args_os().skip(1).collect();

@@ -29,7 +29,7 @@ mod hangs;
 mod harmless;
 pub mod hooks;
 mod interruptions;
-mod job;
+pub mod job;
 mod library_files;
 mod lifetimes;
 mod live_view;
@@ -48,6 +48,7 @@ pub mod snapshot;
 mod stacks;
 mod steps;
 mod storage;
+mod throttling;
 pub mod top;
 mod torchrun;
 mod transparency;
@@ -96,6 +97,7 @@ pub fn tests() -> Vec<Test> {
         group("slow_readers", slow_readers::tests()),
         group("stacks", stacks::tests()),
         group("top", top::tests()),
+        group("throttling", throttling::tests()),
         group("torchrun", torchrun::tests()),
         group("transparency", transparency::tests()),
         group("gpu", gpu::tests()),

@@ -13,6 +13,7 @@ mod gpu;
 mod hangs;
 mod healthy_nccl;
 mod late_attach;
+mod links;
 mod namespaces;
 mod nccl_api;
 mod old_kernel;
@@ -48,6 +49,7 @@ pub fn tests() -> Vec<Test> {
         following::tests(),
         healthy_nccl::tests(),
         late_attach::tests(),
+        links::tests(),
         namespaces::tests(),
         diagnoses::tests(),
         preemption::tests(),

@@ -146,8 +146,13 @@ impl Followed {
             .iter()
             .filter(|(on, _)| on.is_none_or(|on| on == u32::from(port)))
         {
-            users.retain(|user| user.pid != *pid);
-            users.push(PortUser { pid: *pid, time });
+            let known = users.extract_if(.., |user| user.pid == *pid).next();
+            let since = known.map_or(time, |user| user.since);
+            users.push(PortUser {
+                pid: *pid,
+                since,
+                time,
+            });
         }
         users.drain(..users.len().saturating_sub(MAX_USERS));
     }

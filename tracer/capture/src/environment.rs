@@ -8,7 +8,10 @@ use std::{
     time::Duration,
 };
 
-use super::{READ_TIMEOUT, periodic::Demand, ports::Ports, trigger::Trigger};
+use super::{
+    READ_TIMEOUT, connections::Members, periodic::Demand, ports::Ports, samples::Samples,
+    trigger::Trigger,
+};
 use crate::{
     hash::HashMap,
     host::{
@@ -50,6 +53,7 @@ struct ProcessState {
     has_libraries: bool,
     /// Whether it may look for RDMA devices.
     communicates: bool,
+    uses_gpu: bool,
     /// When each trigger last caused a reading, and how long until it may again.
     last_read: HashMap<String, (Time, Duration)>,
     /// The last records, without their times.
@@ -59,6 +63,7 @@ struct ProcessState {
 
 pub struct Environment {
     pub ports: Ports,
+    samples: Samples,
     paused_views: Receiver<PausedView>,
     /// Those whose calls are yet to come, the oldest first.
     waiting: VecDeque<PausedView>,
@@ -74,10 +79,19 @@ pub struct Environment {
     has_worked: bool,
 }
 
+/// The processes whose connections are followed. A rank comes before the workers that inherit its sockets.
+fn members(watched: &HashMap<u32, ProcessState>) -> Members {
+    let mut all = Vec::from_iter(watched.iter().filter(|(_, it)| it.has_libraries));
+    all.sort_unstable_by_key(|(pid, it)| (!it.communicates, **pid));
+    let member = |(pid, it): (&u32, &ProcessState)| Some((*pid, it.view.as_ref()?.network.clone()));
+    all.into_iter().filter_map(member).collect()
+}
+
 impl Environment {
     pub fn new(paused_views: Receiver<PausedView>) -> Self {
         Self {
             ports: Ports::new(),
+            samples: Samples::new(),
             paused_views,
             waiting: VecDeque::new(),
             watched: HashMap::default(),
@@ -98,7 +112,26 @@ impl Environment {
             true => Demand::Working,
             false => Demand::Idle,
         };
-        self.ports.watch(demand)
+        let watched = &self.watched;
+        let gpu_users = || {
+            let users = || watched.iter().filter(|(_, it)| it.uses_gpu);
+            let communicate = users().any(|(_, it)| it.communicates);
+            (users().map(|(pid, _)| *pid).collect(), communicate)
+        };
+        let mut records = self.samples.connections(demand, || members(watched));
+        records.extend(self.samples.gpus(demand, gpu_users));
+        // A record after a process's exit would be taken for that of another.
+        records.retain(|it| it.pid().is_none_or(|pid| watched.contains_key(&pid)));
+        records.extend(self.ports.watch(demand));
+        records
+    }
+
+    /// The last reading of the connections that are still open, and of the GPUs.
+    pub fn finish(&mut self) -> Vec<Record> {
+        let mut records = self.samples.last_connections(members(&self.watched));
+        records.extend(self.samples.last_gpus());
+        records.retain(|it| it.pid().is_none_or(|pid| self.watched.contains_key(&pid)));
+        records
     }
 
     /// The `hardware` record, the first time.
@@ -164,6 +197,7 @@ impl Environment {
         self.has_worked = true;
         let watched = self.watched.entry(call.pid).or_default();
         watched.communicates |= matches!(call.family(), Family::Verbs | Family::Nccl);
+        watched.uses_gpu |= matches!(call.family(), Family::Cuda | Family::Nccl);
         let is_new = !watched.last_read.contains_key(Trigger::FIRST_USE);
         if let Some(mut trigger) = Trigger::of(call, work_failed, is_new) {
             // A call of NCCL has no record until it returns, but the sockets that it opens do.

@@ -3,7 +3,8 @@
 #![allow(missing_docs, reason = "the crate has no API for other programs")]
 
 mod calls;
-mod counters;
+mod connections;
+pub mod counters;
 mod elf;
 mod environment;
 mod facts;
@@ -16,10 +17,12 @@ mod kernel;
 pub mod launch;
 mod memo;
 pub mod nccl;
+pub mod nvml;
 mod pace;
 mod periodic;
 mod ports;
 mod proxy_spans;
+mod samples;
 pub mod snapshot;
 mod stack;
 mod stream;

@@ -44,11 +44,20 @@ pub struct Periodic {
     /// When the latest reading began that has ended.
     pub last_read: Option<Time>,
     cost: Duration,
+    least_cost: Duration,
     /// The greatest since the last reading began.
     demand: Demand,
 }
 
 impl Periodic {
+    /// For a reading whose work is done in another process.
+    pub fn costing(least_cost: Duration) -> Self {
+        Self {
+            least_cost,
+            ..Self::default()
+        }
+    }
+
     /// The records of a reading that has ended. If the next is due, `prepare` gives its work.
     pub fn poll<F>(&mut self, demand: Demand, prepare: impl FnOnce() -> Option<F>) -> Vec<Record>
     where
@@ -65,12 +74,31 @@ impl Periodic {
         records
     }
 
+    pub fn is_under_way(&self) -> bool {
+        self.under_way.is_some()
+    }
+
+    /// Those of the reading that is under way and of a last one, as far as they end by the deadline.
+    pub fn finish<F>(&mut self, deadline: Instant, last: Option<F>) -> Vec<Record>
+    where
+        F: FnOnce() -> Vec<Record> + Send + 'static,
+    {
+        let mut records = self.take(deadline);
+        let last = last.filter(|_| self.under_way.is_none());
+        records.extend(
+            last.and_then(|it| Pending::start(it).by(deadline))
+                .into_iter()
+                .flatten(),
+        );
+        records
+    }
+
     /// The records of the reading that is under way, if it ends by the deadline.
     pub fn take(&mut self, deadline: Instant) -> Vec<Record> {
         let Some((records, cost)) = self.under_way.as_ref().and_then(|it| it.by(deadline)) else {
             return Vec::new();
         };
-        (self.under_way, self.cost) = (None, cost);
+        (self.under_way, self.cost) = (None, cost.max(self.least_cost));
         let age = self.began.map(|then| then.elapsed().as_nanos() as u64);
         self.last_read = age.map(|age| Time(clock::now().0.saturating_sub(age)));
         records

@@ -4,7 +4,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::Arc,
+    sync::{Arc, Mutex, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -15,6 +15,7 @@ use super::{
 };
 use crate::{
     host::{clock, rdma::Sysfs, timeout::TimeoutBackoff},
+    threads::gap,
     trace::{Call, Port, Record, Time},
 };
 
@@ -34,12 +35,30 @@ struct View {
     unopened: Option<Time>,
 }
 
+/// A device that is in use. Whichever reading comes to it first takes its baseline, so that one
+/// which was given up as too slow does not cost the samples of the whole run.
+struct Device {
+    mounts: Mutex<Vec<Arc<Sysfs>>>,
+    baseline: OnceLock<Option<Baseline>>,
+}
+
+impl Device {
+    fn baseline(&self, name: &str) -> Option<&Baseline> {
+        let take = || {
+            let mounts = std::mem::take(&mut *self.mounts.lock().ok()?);
+            Baseline::take(&mounts, name)
+        };
+        self.baseline.get_or_init(take).as_ref()
+    }
+}
+
 pub struct Ports {
     own: Option<Arc<Sysfs>>,
     views: HashMap<u32, View>,
-    baselines: BTreeMap<String, Arc<Baseline>>,
+    devices: BTreeMap<String, Arc<Device>>,
     /// A driver answers these reads, and may be the very thing that hangs.
     backoff: TimeoutBackoff,
+    has_timed_out: bool,
     watching: Periodic,
 }
 
@@ -53,7 +72,8 @@ impl Ports {
             own: Sysfs::of(std::process::id()).map(Arc::new),
             backoff: TimeoutBackoff::new(READ_TIMEOUT),
             views: HashMap::new(),
-            baselines: BTreeMap::new(),
+            devices: BTreeMap::new(),
+            has_timed_out: false,
             watching: Periodic::default(),
         }
     }
@@ -94,25 +114,32 @@ impl Ports {
             .flatten()
             .cloned()
             .collect();
-        let (name, baseline) = (device.to_owned(), self.baselines.get(device).cloned());
-        let reading = self.backoff.wait_for(move || {
+        (self.devices).retain(|_, it| it.baseline.get().is_none_or(Option::is_some));
+        let is_known = self.devices.contains_key(device);
+        if !is_known && self.devices.len() < MAX_DEVICES {
+            let (mounts, baseline) = (mounts.clone().into(), OnceLock::new());
+            (self.devices).insert(device.into(), Arc::new(Device { mounts, baseline }));
+        }
+        let (name, followed) = (device.to_owned(), self.devices.get(device).cloned());
+        self.read_now(move || {
             let mut readings = mounts.iter().map(|sysfs| sysfs.ports(&name));
-            let mut out: Vec<_> = records(pid, readings.find(|ports| !ports.is_empty())?).collect();
-            let baseline = match baseline {
-                Some(baseline) if trouble.is_some() => {
-                    out.extend(baseline.changes(&name));
-                    baseline
-                }
-                Some(baseline) => baseline,
-                None => Arc::new(Baseline::take(&mounts, &name)?),
-            };
-            Some((out, baseline))
-        });
-        let Some((out, baseline)) = reading.flatten() else {
-            return Vec::new();
-        };
-        self.baselines.insert(device.into(), baseline);
-        out
+            let ports = readings.find(|ports| !ports.is_empty());
+            let baseline = followed.as_ref().and_then(|it| it.baseline(&name));
+            let changed = baseline.filter(|_| is_known && trouble.is_some());
+            let changes = changed.into_iter().flat_map(|it| it.changes(&name));
+            records(pid, ports.unwrap_or_default())
+                .chain(changes)
+                .collect()
+        })
+    }
+
+    /// The first reading that takes too long gives a gap.
+    fn read_now(&mut self, read: impl FnOnce() -> Vec<Record> + Send + 'static) -> Vec<Record> {
+        self.backoff.wait_for(read).unwrap_or_else(|| {
+            let detail = "an RDMA device did not answer in time, so readings of its ports and counters are missing";
+            let is_first = !std::mem::replace(&mut self.has_timed_out, true);
+            Vec::from_iter(is_first.then(|| gap(None, detail)))
+        })
     }
 
     /// The ports that the process can see and has not used. With `again`, an old reading is renewed.
@@ -132,19 +159,14 @@ impl Ports {
                 .flat_map(|device| records(pid, sysfs.ports(device)))
                 .collect()
         };
-        self.backoff.wait_for(read).unwrap_or_default()
+        self.read_now(read)
     }
 
     /// The records of the ports on which anything has changed. It never waits for a driver.
     pub fn watch(&mut self, demand: Demand) -> Vec<Record> {
         self.watching.poll(demand, || {
-            let baselines = Some(self.baselines.clone()).filter(|all| !all.is_empty())?;
-            Some(move || {
-                let ports = baselines.iter().flat_map(|(device, it)| it.read(device));
-                ports
-                    .filter_map(|(counters, is_news)| is_news.then_some(Record::Counters(counters)))
-                    .collect()
-            })
+            let devices = Some(self.devices.clone()).filter(|all| !all.is_empty())?;
+            Some(move || sample(&devices, false))
         })
     }
 
@@ -152,17 +174,28 @@ impl Ports {
         self.watching.last_read
     }
 
+    /// A pause after one slow reading must not cost the last, which may hold all of a short job's losses.
+    pub fn end_pause(&mut self) {
+        self.backoff = TimeoutBackoff::new(READ_TIMEOUT);
+    }
+
     /// How the counters of every device that was used have changed.
     pub fn counters(&mut self) -> Vec<Record> {
-        let baselines = self.baselines.clone();
-        let read = move || -> Vec<Record> {
-            baselines
-                .iter()
-                .flat_map(|(device, baseline)| baseline.changes(device))
-                .collect()
-        };
+        let devices = self.devices.clone();
+        if devices.is_empty() {
+            return Vec::new();
+        }
         let mut records = self.watching.take(Instant::now());
-        records.extend(self.backoff.wait_for(read).unwrap_or_default());
+        records.extend(self.read_now(move || sample(&devices, true)));
         records
     }
+}
+
+/// The records of the ports that have news, or of `all`.
+fn sample(devices: &BTreeMap<String, Arc<Device>>, all: bool) -> Vec<Record> {
+    let read = |(name, device): (&String, &Arc<Device>)| Some(device.baseline(name)?.read(name));
+    let ports = devices.iter().filter_map(read).flatten();
+    ports
+        .filter_map(|(counters, is_news)| (all || is_news).then_some(Record::Counters(counters)))
+        .collect()
 }

@@ -192,8 +192,9 @@ impl Stream {
 
     /// The calls that are still in progress, and those that have only been counted.
     pub fn finish(&mut self) -> Vec<Record> {
-        let mut out = Vec::new();
+        let mut out = self.state.environment.finish();
         self.state.end_program(None, &mut out);
+        self.state.environment.ports.end_pause();
         out.extend(self.read_host());
         out
     }

@@ -40,6 +40,28 @@ pub fn tests() -> Vec<Test> {
             assert!(checked.has_note("2 on the PCI bus") && !checked.has_gap("ACS"));
             checked.report.expect_verdict("healthy")
         }),
+        Test::new("narrow_link", DRIVER, |scratch| {
+            let setup = pci_tree(scratch, VALIDATING, 4096, "identity")?;
+            for (n, width) in [(1, "16"), (2, "4")] {
+                let above = scratch.path(&format!("pci0000:00/0000:00:0{n}.0"));
+                for end in [above.join(format!("0000:0{n}:00.0")), above] {
+                    fs::write(end.join("current_link_width"), format!("{width}\n"))?;
+                    fs::write(end.join("max_link_width"), "16\n")?;
+                    fs::write(end.join("current_link_speed"), "2.5 GT/s PCIe\n")?;
+                    fs::write(end.join("max_link_speed"), "16.0 GT/s PCIe\n")?;
+                }
+            }
+            let checked = with_driver(scratch, &setup)?;
+            let link = json!({"width": 4, "max_width": 16, "speed": 2500, "max_speed": 16000});
+            assert_eq!(first(&checked.trace, "hardware")?["gpus"][1]["link"], link);
+            let finding = cause(&checked.report, "link-degraded")?;
+            let narrow = "the PCIe link of the GPU at 0000:02:00.0 runs at x4 instead of x16";
+            assert_eq!(
+                (&finding["cause"], &finding["action"]),
+                (&json!(narrow), &json!("drain"))
+            );
+            Ok(())
+        }),
         Test::new("acs_is_unknown_without_root", DRIVER, |scratch| {
             let checked = two_gpus(scratch, REDIRECTING, 64, "identity")?;
             assert!(
@@ -64,7 +86,10 @@ pub fn kernel_driver(version: &str) -> String {
 }
 
 fn two_gpus(scratch: &Scratch, control: u16, readable: usize, iommu: &str) -> Result<Checked> {
-    let tree = pci_tree(scratch, control, readable, iommu)?;
+    with_driver(scratch, &pci_tree(scratch, control, readable, iommu)?)
+}
+
+fn with_driver(scratch: &Scratch, tree: &str) -> Result<Checked> {
     driver(scratch, "driver", VERSION)?;
     let setup = format!(
         "{}{tree}\nexport LD_LIBRARY_PATH=$PWD/driver STANDIN_GPUS=2",

@@ -1,7 +1,7 @@
 //! Host facts, and the preflight.
 
 mod causes;
-mod check;
+pub mod check;
 mod facts;
 pub mod hardware;
 

@@ -1,6 +1,8 @@
 /* Devices and their primary contexts. Each passes for an A100 on PCIe. */
 #include "driver.h"
 #include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 enum { MOST_GPUS = 64, FIRST_BUS = 0xa0 };
 static struct CUctx_st primary[MOST_GPUS];
@@ -82,8 +84,17 @@ CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer) {
     return *can = device != peer && setting("STANDIN_P2P", 1), OK;
 }
 
+/* For ../nvml.c, which runs in another process. */
+static void announce_context(int gpu) {
+    char path[4096];
+    if (!getenv("STANDIN_NVML")) return;
+    snprintf(path, sizeof path, "%s/%d.%d", getenv("STANDIN_NVML"), gpu, getpid());
+    mknod(path, S_IFREG | 0644, 0);
+}
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     ENTER(STARTED); DEVICE(device);
+    if (!primary[device].users) announce_context(gpus[device]);
     primary[device].device = device;
     primary[device].users++;
     return *context = &primary[device], OK;

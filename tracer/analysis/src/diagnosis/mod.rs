@@ -131,6 +131,15 @@ impl Diagnosis {
         Self { action, ..self }
     }
 
+    /// For evidence from the hardware. Equal causes with one action share a finding, so a host of
+    /// which that is only possible must not have this one.
+    pub fn draining(self) -> Self {
+        match self.confidence {
+            Confidence::Possible => self,
+            _ => self.action(Action::Drain),
+        }
+    }
+
     pub fn settle(self, command: impl Into<String>) -> Self {
         Self {
             settle: Some(command.into()),
@@ -162,6 +171,18 @@ impl Diagnosis {
         Self {
             overrides: true,
             ..self
+        }
+    }
+
+    /// For a fault of the hardware that these processes use, with which the job runs on. It was
+    /// measured, so it comes before what is only known to slow a job.
+    pub fn slowing(self, users: impl IntoIterator<Item = usize>) -> Self {
+        let mut users = users.into_iter();
+        Self {
+            process: users.next().unwrap_or(self.process),
+            also: users.collect(),
+            weight: 1,
+            ..self.level(CausalLevel::Silent)
         }
     }
 

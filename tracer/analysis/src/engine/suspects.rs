@@ -15,7 +15,7 @@ use crate::{
         },
         unexplained,
     },
-    trace::{Call, Family, Mode, Time},
+    trace::{Call, Family, Time},
     views::{CausalLevel, JobView, Site, align::Divergence, pairing::End},
 };
 
@@ -139,6 +139,7 @@ pub fn collect<'a>(view: &JobView<'a>, blockers: &Blockers) -> Vec<Suspect<'a>> 
     }
     let winding_up = winding_up(view, blockers);
     suspects.retain(|it| it.level < CausalLevel::Transport || !winding_up.contains(&it.index));
+    fold_slowdowns(&mut suspects);
     // A rank that left explains what its peers met afterwards, whatever that was.
     suspects.sort_by_cached_key(|suspect| {
         let level = match suspect.level {
@@ -154,7 +155,7 @@ pub fn collect<'a>(view: &JobView<'a>, blockers: &Blockers) -> Vec<Suspect<'a>> 
     });
     // A check is of one process, and all of its trials are that one's.
     let mut checked: Vec<_> = (view.processes())
-        .filter(|(_, process)| view.source(process).header.mode == Mode::Check)
+        .filter(|(_, process)| view.is_check(process))
         .collect();
     checked.dedup_by_key(|(_, process)| process.source);
     suspects.extend(
@@ -163,6 +164,32 @@ pub fn collect<'a>(view: &JobView<'a>, blockers: &Blockers) -> Vec<Suspect<'a>> 
             .flat_map(|(index, _)| checked_host(view, index)),
     );
     suspects
+}
+
+/// Makes a slowdown part of the evidence for what brings it about, unless it is the surer of the two.
+fn fold_slowdowns(suspects: &mut Vec<Suspect>) {
+    let concerned = |it: &Suspect| {
+        let others = it.diagnosis.also.iter().chain(&it.diagnosis.involved);
+        HashSet::<_>::from_iter(others.copied().chain([it.index]))
+    };
+    for at in (0..suspects.len()).rev() {
+        let slow = &suspects[at];
+        let causes = rules::causes_of(slow.diagnosis.rule);
+        if causes.is_empty() {
+            continue;
+        }
+        let own = concerned(slow);
+        let is_cause = |it: &Suspect| {
+            causes.contains(&it.diagnosis.rule.id)
+                && (it.diagnosis.confidence <= slow.diagnosis.confidence)
+                && !concerned(it).is_disjoint(&own)
+        };
+        if let Some(cause) = suspects.iter().position(is_cause) {
+            let line = format!("also, {}", slow.diagnosis.cause);
+            suspects[cause].diagnosis.evidence.push(line);
+            suspects.remove(at);
+        }
+    }
 }
 
 /// The ranks whose handlers answered a request to stop, and those that were a step ahead of them:
@@ -191,6 +218,8 @@ fn checked_host<'a>(view: &JobView<'a>, index: usize) -> Vec<Suspect<'a>> {
     let ask = |trial| {
         rules::checks().filter_map(move |check| match check {
             Check::Preflight(check) => check(&Preflight {
+                view,
+                index,
                 process,
                 source,
                 trial,

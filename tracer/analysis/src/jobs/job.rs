@@ -73,6 +73,7 @@ impl Job<Analysis> {
 fn weight(record: &Record) -> usize {
     match record {
         Record::Call(call) if call.error.is_none() => 1,
+        Record::Counters(_) | Record::Retransmits(_) | Record::Gpu(_) => 2,
         Record::Process(it) => {
             let words = it.env.iter().flat_map(<[_; 2]>::from).chain(&it.command);
             1 + words.map(|word| word.len() + 32).sum::<usize>() / 512

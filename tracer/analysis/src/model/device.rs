@@ -82,6 +82,24 @@ impl Port {
         told.into_iter().chain(read).max().map(|(_, state)| state)
     }
 
+    /// Such as `DOWN (Polling)`.
+    pub fn state_in_words(&self) -> Option<String> {
+        let physical = self
+            .sysfs
+            .as_ref()
+            .and_then(|it| it.physical_state.as_ref());
+        let physical = physical.map(|state| format!(" ({state})"));
+        Some(self.state()?.to_owned() + &physical.unwrap_or_default())
+    }
+
+    pub fn rate_mbps(&self) -> Option<u64> {
+        self.sysfs.as_ref()?.rate_mbps
+    }
+
+    pub fn model(&self) -> Option<&str> {
+        self.sysfs.as_ref()?.model.as_deref()
+    }
+
     /// The network interface of the GID in this slot.
     pub fn netdev(&self, index: u64) -> Option<&str> {
         let slot = self

@@ -58,6 +58,19 @@ impl Environment {
             .find(|interface| interface.name == name)
     }
 
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let interfaces = self.interfaces().into_iter().flatten();
+        interfaces.flat_map(subnets).map(|net| net.addr())
+    }
+
+    /// The first address that somebody has given an interface: any but a link-local one.
+    pub fn address_of(&self, interface: &str) -> Option<IpNet> {
+        subnets(self.interface(interface)?).find(|net| match net.addr() {
+            IpAddr::V4(address) => !address.is_link_local(),
+            IpAddr::V6(address) => !address.is_unicast_link_local(),
+        })
+    }
+
     /// The interface into whose subnet `address` falls, the narrowest first.
     pub fn interface_near(&self, address: IpAddr) -> Option<&Interface> {
         let width = |interface: &Interface| {

@@ -1,6 +1,7 @@
 //! The job as rebuilt from its records: hosts, processes, and the objects that they made.
 
 pub mod benign;
+pub mod clocks;
 pub mod communicator;
 pub mod communicators;
 pub mod device;
@@ -138,7 +139,8 @@ impl Job {
             }
             Record::Hardware(hardware) => source.host.hardware = hardware,
             Record::Counters(counters) => source.host.add_counters(counters),
-            Record::Retransmits(_) | Record::Gpu(_) => {}
+            Record::Retransmits(counts) => self.process(counts.pid).add_retransmits(&counts),
+            Record::Gpu(gpu) => self.process(gpu.pid).add_gpu(gpu),
             Record::Trial(trial) if let Some(gap) = trial.as_untried() => {
                 source.gaps.push((gap, None))
             }

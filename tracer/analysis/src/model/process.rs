@@ -1,9 +1,14 @@
 //! One process. Each of its records goes to the parts that follow its objects, failures and progress.
 
-use std::{collections::VecDeque, rc::Rc};
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    net::IpAddr,
+    rc::Rc,
+};
 
 use super::{
     benign,
+    clocks::Clocks,
     communicator::Origin,
     dumped::Dumped,
     environment::Environment,
@@ -16,6 +21,7 @@ use super::{
     queue_pair::QueuePair,
     reading::Reading,
     rendezvous::Rendezvous,
+    series::Series,
     survival::CONTAINED,
     work::Work,
 };
@@ -24,7 +30,10 @@ use crate::{
     hash::HashMap,
     trace::{
         self, Call, Completion, ExistingQueuePair, Exit, Family, Library, Memory, Time,
-        communicator::CommunicatorState, environment::Launcher, threads::Thread,
+        communicator::CommunicatorState,
+        environment::Launcher,
+        samples::{Gpu, Retransmits},
+        threads::Thread,
     },
 };
 
@@ -35,6 +44,8 @@ pub(super) const MAX_THREADS: usize = 1024;
 pub const VARIABLES: [&str; 3] = ["RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"];
 /// The variables in which these launchers give the job's size.
 pub const SIZES: [&str; 3] = ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_NTASKS"];
+/// Of its GPUs, and of the hosts to which it has lost segments.
+const MAX_SAMPLED: usize = 256;
 const RECENT_CALLS: usize = 3;
 /// One poll returns no more than this many.
 const MAX_COMPLETIONS: usize = 64;
@@ -91,6 +102,10 @@ pub struct Process {
     pub profiles: Profiles,
     pub dumped: Option<Box<Dumped>>,
     pub gpu_memory: GpuMemory,
+    /// By PCI address.
+    pub gpus: BTreeMap<String, Clocks>,
+    /// By its own address and the peer's.
+    pub retransmits: BTreeMap<(IpAddr, IpAddr), Series>,
     pub recent: VecDeque<Rc<Call>>,
 
     /// What precedes a thread's next call record.
@@ -223,6 +238,39 @@ impl Process {
                 .contains_key("SLURM_JOB_ID")
                 .then_some(Launcher::Slurm)
         })
+    }
+
+    /// The PCI addresses of the GPUs of its communicators, or else of all on which it has a context.
+    pub fn own_gpus(&self) -> BTreeSet<&str> {
+        let ordinals = self
+            .work
+            .communicators
+            .all
+            .values()
+            .filter_map(|it| it.device);
+        let named = ordinals.filter_map(|it| self.gpu_memory.bus_ids.get(&it));
+        let named = BTreeSet::from_iter(named.map(String::as_str));
+        let is_read = |bus: &&str| self.gpus.is_empty() || self.gpus.contains_key(*bus);
+        match named.iter().any(is_read) {
+            true => named,
+            false => self.gpus.keys().map(String::as_str).collect(),
+        }
+    }
+
+    pub fn add_gpu(&mut self, gpu: Gpu) {
+        if self.gpus.len() < MAX_SAMPLED || self.gpus.contains_key(&gpu.bus) {
+            self.gpus.entry(gpu.bus.clone()).or_default().add(gpu);
+        }
+    }
+
+    pub fn add_retransmits(&mut self, counts: &Retransmits) {
+        let ends = (counts.local, counts.peer);
+        if self.retransmits.len() < MAX_SAMPLED || self.retransmits.contains_key(&ends) {
+            self.retransmits
+                .entry(ends)
+                .or_default()
+                .add_retransmits(counts);
+        }
     }
 
     pub fn add_port(&mut self, port: trace::Port) {

@@ -24,7 +24,7 @@ pub use traffic::Traffic;
 
 use crate::{
     model::{Job, process::Involvement},
-    rules::slow_rank,
+    rules,
     trace::{Finding, GapKind, Mode, Status, Who},
     views::{log::Logs, ranks},
     words::counted,
@@ -218,7 +218,7 @@ impl Report {
             summary,
             notes: [
                 notes::collect(&view, verdict),
-                Vec::from_iter(slow_rank::note(&view)),
+                rules::notes(&view),
                 readings.unwrap_or_default(),
                 asides,
                 log_notes,

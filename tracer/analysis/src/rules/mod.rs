@@ -16,12 +16,15 @@ mod gid_wrong;
 mod gpu_mr_registration;
 mod gpu_out_of_memory;
 mod gpu_stall;
+mod gpu_throttled;
 mod group_never_ended;
 mod imex_channel_missing;
 pub(crate) mod input;
 mod job_exception;
 mod kernel_fault;
 mod library_bug;
+mod link_degraded;
+mod lossy_link;
 mod memlock_limit;
 mod mtu_mismatch;
 mod nic_pair_unreachable;
@@ -43,7 +46,7 @@ mod reference;
 mod rendezvous_address;
 mod roce_missing_grh;
 mod shm_exhausted;
-pub(crate) mod slow_rank;
+mod slow_rank;
 mod socket_fallback;
 mod stale_unique_id;
 mod straggler_rank;
@@ -58,10 +61,27 @@ pub use crate::diagnosis::{Rule, Tested};
 pub(crate) fn only_slows(rule: &Rule) -> bool {
     [
         gdr_disabled::RULE.id,
+        gpu_throttled::RULE.id,
+        link_degraded::RULE.id,
+        lossy_link::RULE.id,
         slow_rank::RULE.id,
         socket_fallback::RULE.id,
     ]
     .contains(&rule.id)
+}
+
+/// The faults that bring about what this rule sees, if they concern the same process.
+pub(crate) fn causes_of(slowdown: &Rule) -> Vec<&'static str> {
+    let pairs = [
+        (&fabric_loss::RULE, &link_degraded::RULE),
+        (&fabric_loss::RULE, &lossy_link::RULE),
+        (&link_degraded::RULE, &lossy_link::RULE),
+        (&link_degraded::RULE, &slow_rank::RULE),
+        (&lossy_link::RULE, &slow_rank::RULE),
+        (&gpu_throttled::RULE, &slow_rank::RULE),
+    ];
+    let own = pairs.iter().filter(|(_, effect)| effect.id == slowdown.id);
+    own.map(|(cause, _)| cause.id).collect()
 }
 
 /// What the file of a rule needs.
@@ -102,6 +122,8 @@ pub(crate) enum Check {
     Hang(fn(&JobView, &Blocker) -> Option<Diagnosis>),
     Preflight(fn(&Preflight) -> Option<Diagnosis>),
     Log(fn(&JobLog) -> Option<Diagnosis>),
+    /// What comes near to the fault, and is none.
+    Notes(fn(&JobView) -> Vec<String>),
 }
 
 macro_rules! register {
@@ -167,6 +189,9 @@ register![
     rank_missing,
     library_bug,
     // 10. What only slows the job, and last what fits any failure.
+    link_degraded,
+    gpu_throttled,
+    lossy_link,
     socket_fallback,
     gdr_disabled,
     slow_rank,
@@ -175,6 +200,14 @@ register![
 
 pub(crate) fn checks() -> impl Iterator<Item = &'static Check> {
     CHECKS.iter().copied().flatten()
+}
+
+pub(crate) fn notes(view: &JobView) -> Vec<String> {
+    let notes = checks().flat_map(|check| match check {
+        Check::Notes(check) => check(view),
+        _ => Vec::new(),
+    });
+    notes.collect()
 }
 
 pub fn by_id(id: &str) -> Option<&'static Rule> {

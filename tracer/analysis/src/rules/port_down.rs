@@ -1,15 +1,18 @@
 //! `port-down`: the port was not active when the job came to use it.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use super::{
     prelude::*,
     reach::{self, Obstacle},
 };
+use crate::model::device::Port;
 
 pub static RULE: Rule = Rule {
     id: "port-down",
     summary: "The RDMA port is not active.",
-    evidence: "A connection or its first transfer fails on a port that is not ACTIVE, or a process fails after finding no active port.",
-    look_alikes: "`fabric-loss`, where the port went down under a connection. A spare port that is down is no fault.",
+    evidence: "A connection or its first transfer fails on a port that is not ACTIVE, or a process fails after finding no active port. `check` also finds a port that is meant to be used: `NCCL_IB_HCA` names it, its interface has an address, or most other hosts that are explained with it have it up.",
+    look_alikes: "`fabric-loss`, where the port went down under a connection. A spare port that is down, or one that `NCCL_IB_HCA` leaves out, is only a note.",
     scope: Scope::Host,
     action: Action::Investigate,
     tested: Tested::RealStack,
@@ -22,6 +25,7 @@ pub static CHECKS: &[Check] = &[
     Check::Job(job),
     Check::Preflight(preflight),
     Check::Log(log),
+    Check::Notes(spares),
 ];
 
 /// Each line of `evidence` gives the state of a port.
@@ -73,27 +77,106 @@ fn preflight(preflight: &Preflight) -> Option<Diagnosis> {
     {
         return Some(diagnosis(Proven, NONE_ACTIVE, evidence));
     }
-    // A port that the user has asked for by name is no spare.
-    let (_, origin) = preflight
-        .process
-        .setting("NCCL_IB_HCA")
-        .filter(|(list, _)| !list.starts_with('^') && list.contains(','))?;
-    let asked = preflight
-        .process
-        .verbs
-        .ports()
-        .filter(|(device, number, _)| preflight.process.admits(device, *number));
-    let down: Vec<_> = asked
-        .filter_map(|(device, number, port)| {
+    let (view, process) = (preflight.view, preflight.process);
+    let meant = Vec::from_iter(inactive(process).filter_map(|(device, number, port)| {
+        let why = purpose(view, process, device, number, port)?;
+        Some((
+            format!("{device} port {number}"),
+            port.state_in_words()?,
+            why,
+        ))
+    }));
+    let cause = match &meant[..] {
+        [] => return None,
+        [(name, ..)] => format!("{name} is meant to be used and is not active"),
+        [(first, ..), (second, ..)] => {
+            format!("{first} and {second} are meant to be used and are not active")
+        }
+        _ => format!(
+            "{} ports are meant to be used and are not active",
+            meant.len()
+        ),
+    };
+    let lines = meant
+        .iter()
+        .map(|(name, state, why)| format!("{name} is {state}, although {why}"));
+    Some(diagnosis(Likely, &cause, lines.collect()))
+}
+
+fn inactive(process: &Process) -> impl Iterator<Item = (&str, u8, &Port)> {
+    let all = process.verbs.ports();
+    all.filter(|(.., port)| port.state().is_some_and(|state| state != "ACTIVE"))
+}
+
+/// What shows that a port is no spare.
+fn purpose(
+    view: &JobView,
+    process: &Process,
+    device: &str,
+    number: u8,
+    port: &Port,
+) -> Option<String> {
+    let by_name = || {
+        let (list, origin) = process.setting("NCCL_IB_HCA")?;
+        // A device's name alone asks for whichever of its ports is up, and a prefix for whichever device.
+        let has_another =
+            (process.verbs.ports()).any(|it| it.0 == device && it.2.state() == Some("ACTIVE"));
+        let is_it = |entry: &str| {
+            let mut parts = entry.trim().split(':');
+            parts.next() == Some(device)
+                && parts
+                    .next()
+                    .map_or(!has_another, |it| it.parse() == Ok(number))
+        };
+        (list.trim_start_matches('=').split(',').any(is_it)).then(|| format!("{origin} names it"))
+    };
+    let by_address = || {
+        let sysfs = port.sysfs.as_ref()?;
+        let mut interfaces = sysfs
+            .netdev
+            .iter()
+            .chain(sysfs.gids.iter().flat_map(|it| &it.netdev));
+        interfaces.find_map(|it| {
             Some(format!(
-                "{device} port {number} is {}",
-                port.state().filter(|state| *state != "ACTIVE")?
+                "{it} has the address {}",
+                process.environment.address_of(it)?
             ))
         })
-        .collect();
-    (!down.is_empty()).then(|| {
-        diagnosis(Likely, "a port that NCCL_IB_HCA names is not active", down).because(origin)
-    })
+    };
+    let by_others = || {
+        let others = view.census().port(device, number, port);
+        let of = counted(others.all as u64, "other host");
+        (others.are_mostly_better()).then(|| format!("it is up on {} of {of}", others.better))
+    };
+    process.admits(device, number).then_some(())?;
+    by_name().or_else(by_address).or_else(by_others)
+}
+
+/// For each set of spare ports, the checked hosts that have it.
+fn spares(view: &JobView) -> Vec<String> {
+    const MOST: usize = 4;
+    let mut hosts = BTreeMap::<_, BTreeSet<_>>::new();
+    for (index, process) in view.processes().filter(|(_, it)| view.is_check(it)) {
+        let is_usable = |(device, number, port): (&str, u8, &Port)| {
+            port.state() == Some("ACTIVE") && process.admits(device, number)
+        };
+        let spare =
+            inactive(process).filter(|it| purpose(view, process, it.0, it.1, it.2).is_none());
+        let names = Vec::from_iter(spare.map(|(device, number, _)| format!("{device}:{number}")));
+        if !names.is_empty() && process.verbs.ports().any(is_usable) {
+            hosts
+                .entry(names.join(", "))
+                .or_default()
+                .insert(&view.who[index].host);
+        }
+    }
+    let note = |(names, hosts)| {
+        format!(
+            "not active on {}, and taken to be spare or left out by NCCL_IB_HCA: {names}",
+            words::hosts(hosts)
+        )
+    };
+    hosts.into_iter().take(MOST).map(note).collect()
 }
 
 /// In a log: a port that is not active. NCCL passes over one without a word.

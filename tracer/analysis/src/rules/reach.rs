@@ -122,17 +122,10 @@ fn ports(process: &Process, devices: &[RdmaAccess]) -> Option<(Obstacle, Vec<Str
         ));
     }
     let lines = admitted.iter().map(|(device, number, port)| {
-        let state = port.state().filter(|state| *state != "ACTIVE")?;
-        let physical = port
-            .sysfs
-            .as_ref()
-            .and_then(|port| port.physical_state.as_deref());
-        Some(format!(
-            "{device} port {number} is {state}{}",
-            physical
-                .map(|state| format!(" ({state})"))
-                .unwrap_or_default()
-        ))
+        let state = port
+            .state_in_words()
+            .filter(|_| port.state() != Some("ACTIVE"))?;
+        Some(format!("{device} port {number} is {state}"))
     });
     Some((Obstacle::PortsDown, lines.collect::<Option<_>>()?))
 }

@@ -18,7 +18,10 @@ pub static RULE: Rule = Rule {
         "find what that rank does that the others do not; if the delay stays with the host when the ranks are shuffled, check that host",
     )],
 };
-pub static CHECKS: &[Check] = &[Check::Job(job)];
+pub static CHECKS: &[Check] = &[
+    Check::Job(job),
+    Check::Notes(|view| Vec::from_iter(note(view))),
+];
 
 /// A rank that waits for less of its time than this has hardly any work queued on its GPU.
 const IDLE_GPU: f64 = 0.25;
@@ -131,7 +134,7 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
 }
 
 /// Waiting that is worth knowing of, and is no fault of one rank.
-pub(crate) fn note(view: &JobView) -> Option<String> {
+fn note(view: &JobView) -> Option<String> {
     let note = |lateness: &Lateness| {
         let (who, share) = (late_ones(view, lateness), percent(lateness.share));
         Some(match (lateness.pattern, lateness.late.len()) {

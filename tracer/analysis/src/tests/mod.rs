@@ -15,6 +15,7 @@ mod fabric;
 mod gids;
 mod gpus;
 mod hangs;
+mod links;
 mod logs;
 mod memory;
 mod ranks;

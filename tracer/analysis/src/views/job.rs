@@ -10,6 +10,10 @@ use std::{
 use super::{
     ending::Roster,
     hang::Hang,
+    links::{
+        census::Census,
+        loss::{self, Loss},
+    },
     pairing::{self, End, Pairing},
     slow::{self, Lateness},
 };
@@ -37,6 +41,8 @@ pub struct JobView<'a> {
     pub several_hosts: bool,
     drivers: OnceCell<BTreeMap<[String; 3], Vec<usize>>>,
     late_ranks: OnceCell<Vec<Lateness>>,
+    losses: OnceCell<Vec<Loss>>,
+    census: OnceCell<Census>,
     listeners: OnceCell<BTreeMap<u16, (usize, SocketAddr)>>,
 }
 
@@ -65,6 +71,8 @@ impl<'a> JobView<'a> {
             drivers: OnceCell::new(),
             late_ranks: OnceCell::new(),
             listeners: OnceCell::new(),
+            losses: OnceCell::new(),
+            census: OnceCell::new(),
             pairing: Pairing::new(job, &members),
             several_hosts: hosts.any(|host| Some(host) != first),
             members: members.into(),
@@ -153,6 +161,28 @@ impl<'a> JobView<'a> {
             self.source(process).header.mode,
             Mode::Launch | Mode::Attach
         ) || self.has_gap(process, &[GapKind::LateAttach])
+    }
+
+    /// Whether it is `ibtrace check` itself, and no process of a job.
+    pub fn is_check(&self, process: &Process) -> bool {
+        self.source(process).header.mode == Mode::Check
+    }
+
+    /// The processes of each trace.
+    pub fn by_source(&self) -> BTreeMap<usize, Vec<usize>> {
+        let mut members = BTreeMap::<_, Vec<_>>::new();
+        for (index, process) in self.processes() {
+            members.entry(process.source).or_default().push(index);
+        }
+        members
+    }
+
+    pub fn losses(&self) -> &[Loss] {
+        self.losses.get_or_init(|| loss::all(self))
+    }
+
+    pub fn census(&self) -> &Census {
+        self.census.get_or_init(|| Census::of(self))
     }
 
     pub fn is_snapshot(&self, process: &Process) -> bool {

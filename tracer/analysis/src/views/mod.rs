@@ -7,6 +7,7 @@ mod ending;
 pub mod hang;
 mod job;
 mod level;
+pub mod links;
 pub mod log;
 pub mod pairing;
 pub mod ranks;

@@ -99,6 +99,14 @@ pub(crate) fn open_files(tid: u32) -> Vec<PathBuf> {
         .collect()
 }
 
+/// The inodes of the sockets among them.
+pub(crate) fn sockets(tid: u32) -> impl Iterator<Item = u64> {
+    open_files(tid).into_iter().filter_map(|link| {
+        let inode = link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?;
+        inode.parse().ok()
+    })
+}
+
 /// Whether a new process is known not to have been on a CPU yet.
 pub(crate) fn has_never_run(pid: u32) -> bool {
     // Kernels that keep no such statistics print zeros for every process, ourselves included.

@@ -231,7 +231,7 @@ impl Sysfs {
     fn trouble(&self) -> BTreeMap<String, u64> {
         let is_trouble = |name: &String| {
             let name = name.to_lowercase();
-            TROUBLE.iter().any(|word| name.contains(word))
+            TROUBLE.iter().any(|word| name.contains(word)) && !name.contains("deferred")
         };
         let mut totals = BTreeMap::new();
         for folder in ["counters", "hw_counters"] {

@@ -2,20 +2,24 @@
 
 use std::{
     fs::File,
-    io::{BufRead, BufReader},
+    io::{self, BufRead, BufReader},
     net::{IpAddr, SocketAddr},
 };
 
 use nix::sys::socket::SockProtocol;
 
-use super::{netlink, view::known};
+use super::{netlink, read_text, view::known};
 use crate::trace::{Time, threads::Socket};
 
 /// With more, they are unknown: a part would pass for the whole.
 const MAX_LISTENERS: usize = 512;
+const ESTABLISHED: u8 = 1;
 const LISTEN: u8 = 10;
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const REQUEST_BYTES: usize = 56;
+const REPLY_BYTES: usize = 72;
+/// The attribute that holds a `struct tcp_info`.
+const INET_DIAG_INFO: u16 = 2;
 
 /// From 1, as in `net/tcp_states.h`.
 const STATES: [&str; 11] = [
@@ -48,20 +52,77 @@ fn endpoint(address: &[u8], port: u16) -> Option<SocketAddr> {
     Some(SocketAddr::new(address.ok()?.to_canonical(), port))
 }
 
-/// The quick way, which a kernel may lack. The layouts are those of `linux/inet_diag.h`.
-fn from_netlink() -> Option<Vec<String>> {
-    let socket = netlink::open(SockProtocol::NetlinkSockDiag).ok()?;
+/// Each socket in one state, with its two ends. The layouts are those of `linux/inet_diag.h`.
+fn dump(state: u8, attributes: u8) -> io::Result<Vec<([SocketAddr; 2], Vec<u8>)>> {
+    let socket = netlink::open(SockProtocol::NetlinkSockDiag)?;
     let mut all = Vec::new();
     for (family, length) in [(libc::AF_INET, 4), (libc::AF_INET6, 16)] {
         let mut request = [0; REQUEST_BYTES];
-        request[..2].copy_from_slice(&[family as u8, libc::IPPROTO_TCP as u8]);
-        request[4..8].copy_from_slice(&(1u32 << LISTEN).to_ne_bytes());
-        for reply in netlink::dump(&socket, SOCK_DIAG_BY_FAMILY, &request).ok()? {
-            let port = u16::from_be_bytes(*reply.get(4..)?.first_chunk()?);
-            all.push(endpoint(reply.get(8..8 + length)?, port)?.to_string());
+        request[..3].copy_from_slice(&[family as u8, libc::IPPROTO_TCP as u8, attributes]);
+        request[4..8].copy_from_slice(&(1u32 << state).to_ne_bytes());
+        for reply in netlink::dump(&socket, SOCK_DIAG_BY_FAMILY, &request)? {
+            let end = |port: usize, address: usize| {
+                let port = u16::from_be_bytes(*reply.get(port..)?.first_chunk()?);
+                endpoint(reply.get(address..address + length)?, port)
+            };
+            let ends = end(4, 8).zip(end(6, 24));
+            all.push((ends.ok_or(io::ErrorKind::InvalidData)?.into(), reply));
         }
     }
-    Some(all)
+    Ok(all)
+}
+
+/// The quick way, which a kernel may lack.
+fn from_netlink() -> Option<Vec<String>> {
+    let all = dump(LISTEN, 0).ok()?.into_iter();
+    Some(all.map(|([local, _], _)| local.to_string()).collect())
+}
+
+/// What one connection has sent, in segments with data.
+#[derive(Debug)]
+pub struct Flow {
+    pub inode: u64,
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+    pub sent: u32,
+    /// Without those that the peer then said it had got twice.
+    pub retransmitted: u32,
+    /// Whether it has timed out several times in a row.
+    pub is_unanswered: bool,
+}
+
+/// The connections of this thread's network namespace.
+pub fn flows() -> io::Result<Vec<Flow>> {
+    let flow = |([local, peer], reply): ([SocketAddr; 2], Vec<u8>)| {
+        let word =
+            |bytes: &[u8], at: usize| Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?));
+        let info = netlink::find(reply.get(REPLY_BYTES..)?, INET_DIAG_INFO)?;
+        // `tcpi_total_retrans`, `tcpi_data_segs_out` and `tcpi_dsack_dups`, by `linux/tcp.h`.
+        let (again, sent, needless) = (word(info, 100)?, word(info, 156)?, word(info, 216)?);
+        Some(Flow {
+            inode: word(&reply, 68)?.into(),
+            local,
+            peer,
+            sent,
+            retransmitted: again.saturating_sub(needless),
+            is_unanswered: *info.get(2)? > 1,
+        })
+    };
+    let all = dump(ESTABLISHED, 1 << (INET_DIAG_INFO - 1))?.into_iter();
+    // One that has not been accepted yet has no inode.
+    Ok(all.filter_map(flow).filter(|it| it.inode != 0).collect())
+}
+
+/// How many segments have been sent again in the network namespace of a process.
+pub fn retransmitted(pid: u32) -> Option<u64> {
+    let table = read_text(format!("/proc/{pid}/net/snmp")).ok()?;
+    let mut rows = table.lines().filter_map(|line| line.strip_prefix("Tcp:"));
+    let mut columns = (rows.next()?.split_whitespace()).zip(rows.next()?.split_whitespace());
+    columns
+        .find(|(name, _)| *name == "RetransSegs")?
+        .1
+        .parse()
+        .ok()
 }
 
 /// For this the kernel walks its whole table of connections, which can take tens of milliseconds.
@@ -163,5 +224,19 @@ mod tests {
         let address = listener.local_addr().unwrap().to_string();
         assert!(listeners().unwrap().contains(&address));
         assert!(from_tables().unwrap().contains(&address));
+    }
+
+    #[test]
+    fn a_real_connection_has_its_counts() {
+        use std::{io::Write, os::fd::AsFd};
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut stream = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        stream.write_all(b"x").unwrap();
+        let all = flows().unwrap();
+        let ends = (stream.local_addr().unwrap(), stream.peer_addr().unwrap());
+        let flow = all.iter().find(|it| (it.local, it.peer) == ends).unwrap();
+        let inode = nix::sys::stat::fstat(stream.as_fd()).unwrap().st_ino;
+        assert_eq!((flow.inode, flow.retransmitted), (inode, 0));
+        assert!(flow.sent >= 1 && retransmitted(std::process::id()).is_some());
     }
 }

@@ -17,6 +17,7 @@ use parallel_reads::ParallelReads;
 use super::{
     follow::{MAX_ANCESTORS, inventory::Inventory},
     nccl::Communicators,
+    nvml::{Gpus, Subject},
     stack::ImageCache,
     threads::{self, gap},
 };
@@ -68,6 +69,10 @@ pub fn take(pids: &[u32], limit: Duration) -> Vec<Record> {
             facts.start(&reads, pid, tid, limit / 3);
         }
         let pids: Vec<_> = processes.iter().map(|target| target.pid).collect();
+        let subject = Subject::Processes(pids.clone());
+        reads.start(None, "the GPUs' clocks", move || {
+            Gpus::read_once(&subject, deadline - limit / 4)
+        });
         let mut communicators = Communicators::default();
         threads = threads::read_by(&pids, deadline, images, &mut communicators);
         watch::prolong(&mut threads, &mut communicators, deadline);
@@ -146,7 +151,7 @@ fn sort_key(record: &Record) -> (u8, Option<u32>, u8) {
     let kind = match record {
         Record::Process(it) => return (0, Some(it.pid), 0),
         Record::Allowance(_) => 1,
-        Record::Network(_) => 2,
+        Record::Network(_) | Record::Gpu(_) => 2,
         Record::Port(_) => 3,
         Record::QueuePair(_) => 4,
         Record::Thread(_) => 5,

@@ -22,14 +22,7 @@ const MAX_RECORDS: usize = 4096;
 pub type Tables = Memo<u64, Option<Arc<HashMap<u64, Socket>>>>;
 
 pub fn read(pid: u32, tid: u32, time: Time, tables: &Tables) -> Vec<Record> {
-    let inode = |link: &str| {
-        link.strip_prefix("socket:[")?
-            .strip_suffix(']')?
-            .parse()
-            .ok()
-    };
-    let files = process::open_files(tid);
-    let inodes: BTreeSet<u64> = files.iter().filter_map(|it| inode(it.to_str()?)).collect();
+    let inodes: BTreeSet<u64> = process::sockets(tid).collect();
     if inodes.is_empty() {
         return Vec::new();
     }

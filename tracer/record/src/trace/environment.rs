@@ -287,7 +287,8 @@ pub struct Counters {
 pub struct PortUser {
     /// Null for the kernel, and for a process that cannot be named.
     pub pid: Option<u32>,
-    /// When it was last seen there.
+    /// When it was first and last seen there.
+    pub since: Time,
     pub time: Time,
 }
 

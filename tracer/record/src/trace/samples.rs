@@ -47,6 +47,20 @@ pub struct Gpu {
     pub clock_reasons: Option<Vec<ClockReason>>,
 }
 
+impl Gpu {
+    /// Those of its reasons that come of heat, or of a power supply's alarm.
+    pub fn slowdowns(&self) -> impl Iterator<Item = ClockReason> {
+        use ClockReason::{HwPowerBrakeSlowdown, HwSlowdown, HwThermalSlowdown, SwThermalSlowdown};
+        let all = self.clock_reasons.iter().flatten().copied();
+        all.filter(|it| {
+            matches!(
+                it,
+                SwThermalSlowdown | HwSlowdown | HwThermalSlowdown | HwPowerBrakeSlowdown
+            )
+        })
+    }
+}
+
 /// NVML's clock event reasons, by the names that nvidia-smi has for them.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,

@@ -11,6 +11,10 @@ use super::{
     unseen::{self, gap},
 };
 use crate::{
+    capture::{
+        counters::Baseline,
+        nvml::{self, Gpus},
+    },
     host::{
         confined, hardware, network, process,
         rdma::Sysfs,
@@ -21,6 +25,8 @@ use crate::{
 };
 
 const MAX_DEVICES: usize = 64;
+/// For a reading that ends by the deadline to say how it has.
+const GRACE: Duration = Duration::from_millis(100);
 
 pub fn records(limit: Duration) -> Vec<Record> {
     let (pid, start) = (std::process::id(), Instant::now());
@@ -30,6 +36,7 @@ pub fn records(limit: Duration) -> Vec<Record> {
     let view = View::take(pid, pid).map(Arc::new);
     let mut children =
         Vec::from([Subject::Cuda, Subject::Verbs].map(|it| Child::start(it, deadline, &[])));
+    let gpus = Pending::start(move || Gpus::read_once(&nvml::Subject::Host(pid), deadline));
     let hardware = Pending::start(hardware::read);
     let namespace = view.as_ref().map(|view| view.network.clone());
     let network = Pending::start(move || Some(network::read(pid, namespace.as_deref()?)));
@@ -39,6 +46,12 @@ pub fn records(limit: Duration) -> Vec<Record> {
     let readings: Vec<_> = (devices.iter().take(MAX_DEVICES).cloned())
         .map(|device| Pending::start(move || Some(Sysfs::of(pid)?.ports(&device))))
         .collect();
+    let names = Vec::from_iter(devices.iter().take(MAX_DEVICES).cloned());
+    let baselines = Pending::start(move || {
+        let mounts = Vec::from_iter(Sysfs::of(pid).map(Arc::new));
+        let take = |name: String| Some((Baseline::take(&mounts, &name)?, name));
+        Vec::from_iter(names.into_iter().filter_map(take))
+    });
     let mut allowance = view.map(|view| Reader::new(limit / 4).allowance(&view, None));
 
     let (mut ports, mut gaps) = (Vec::new(), Vec::new());
@@ -77,6 +90,12 @@ pub fn records(limit: Duration) -> Vec<Record> {
         }
     }
     let (network, hardware) = (network.by(deadline).flatten(), hardware.by(deadline));
+    // A link that has gone down meanwhile flaps.
+    let baselines = baselines.by(deadline).unwrap_or_default();
+    let counters = Pending::start(move || {
+        Vec::from_iter(baselines.iter().flat_map(|(it, name)| it.changes(name)))
+    });
+    let samples = [counters, gpus].map(|it| it.by(deadline + GRACE).unwrap_or_default());
     let missing = unseen::facts(allowance.as_ref(), network.as_ref(), hardware.as_ref());
     gaps.extend(missing.into_iter().map(|detail| gap(detail, None)));
 
@@ -87,6 +106,7 @@ pub fn records(limit: Duration) -> Vec<Record> {
     records.extend(hardware.map(Record::Hardware));
     records.extend(ports.into_iter().map(Record::Port));
     records.extend(trials);
+    records.extend(samples.concat());
     records.extend(gaps);
     records
 }

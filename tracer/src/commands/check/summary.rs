@@ -1,5 +1,7 @@
 //! What `check` looked at, in a few lines.
 
+use std::collections::BTreeSet;
+
 use crate::{
     analysis::words::{bytes, counted},
     trace::{
@@ -13,7 +15,7 @@ const MAX_NAMED_PORTS: usize = 16;
 pub fn lines(records: &[Record]) -> Vec<String> {
     let (mut limits, mut gpus, mut rdma) = (Vec::new(), Vec::new(), Vec::new());
     let (mut has_libcuda, mut ports, mut active, mut working) = (false, 0, 0, Vec::new());
-    let mut has_devices = None;
+    let (mut has_devices, mut clocked) = (None, BTreeSet::new());
     for record in records {
         match record {
             Record::Allowance(allowance) => {
@@ -33,6 +35,7 @@ pub fn lines(records: &[Record]) -> Vec<String> {
                     rdma.push(format!("libibverbs {version}"));
                 }
             }
+            Record::Gpu(gpu) => clocked.extend(gpu.clock_reasons.as_ref().map(|_| gpu.index)),
             Record::Port(port) => {
                 ports += 1;
                 active += u64::from(port.state.as_deref() == Some("ACTIVE"));
@@ -48,6 +51,12 @@ pub fn lines(records: &[Record]) -> Vec<String> {
             },
             _ => {}
         }
+    }
+    if !clocked.is_empty() {
+        gpus.push(format!(
+            "the clocks of {}",
+            counted(clocked.len() as u64, "GPU")
+        ));
     }
     if !has_libcuda {
         gpus.push("no libcuda loaded".into());

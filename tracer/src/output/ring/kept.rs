@@ -1,6 +1,9 @@
 //! The ring's retention buffers: stored records, and the containers that evict them.
 
-use std::{collections::HashMap, rc::Rc};
+use std::{
+    collections::{HashMap, VecDeque},
+    rc::Rc,
+};
 
 use crate::trace::{Record, writer::write_line};
 
@@ -69,6 +72,39 @@ impl Slots {
 
     pub fn halve(&mut self) -> bool {
         drop_older_half(&mut self.0, |[_, latest]| Some(latest.place))
+    }
+}
+
+/// The latest readings of each port, connection or GPU, from which its recent rates follow.
+#[derive(Default)]
+pub struct Readings(HashMap<String, VecDeque<Kept>>);
+
+impl Readings {
+    const EACH: usize = 32;
+
+    pub fn add(&mut self, subject: String, line: &Kept) {
+        if self.0.len() >= Slots::MAX && !self.0.contains_key(&subject) {
+            self.halve();
+        }
+        let lines = self.0.entry(subject).or_default();
+        lines.push_back(line.clone());
+        lines.drain(..lines.len().saturating_sub(Self::EACH));
+    }
+
+    pub fn lines(&self) -> impl Iterator<Item = &Kept> {
+        self.0.values().flatten()
+    }
+
+    /// Drops the older half of each subject's readings, down to the few that a finding needs.
+    pub fn thin(&mut self) -> bool {
+        let long = self.0.values_mut().filter(|lines| lines.len() > 4);
+        long.map(|lines| lines.drain(..lines.len() / 2).count())
+            .sum::<usize>()
+            > 0
+    }
+
+    pub fn halve(&mut self) -> bool {
+        drop_older_half(&mut self.0, |lines| Some(lines.back()?.place))
     }
 }
 

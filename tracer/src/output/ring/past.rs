@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     jobs::Turnover,
-    kept::{Kept, Slots, StoredRecord, drop_older_half},
+    kept::{Kept, Readings, Slots, StoredRecord, drop_older_half},
     objects::{Gathering, Worth},
     process::Process,
 };
@@ -22,10 +22,11 @@ const CHECK_EVERY: usize = 8 << 20;
 type EvictionStep = fn(&mut Past) -> bool;
 
 /// These are tried first, in order, and cannot change a verdict.
-const SAFE_EVICTIONS: [EvictionStep; 6] = [
+const SAFE_EVICTIONS: [EvictionStep; 7] = [
     |past| past.in_each(|it| it.objects.halve(Worth::Little)) | past.halve_bystanders(),
     Past::drop_ended_jobs,
     Past::drop_earlier_jobs,
+    |past| past.in_each(|it| it.samples.thin()) | past.ports.thin(),
     |past| past.in_each(|it| it.operations.halve(false) | it.sockets.halve()),
     |past| past.in_each(|it| it.objects.halve(Worth::Cuda)),
     |past| past.in_each(|it| it.operations.halve(true)),
@@ -36,11 +37,18 @@ const LOSSY_EVICTIONS: [EvictionStep; 6] = [
     |past| past.in_each(|it| it.objects.halve(Worth::ClosedCommunicator)),
     |past| {
         past.in_each(|it| {
-            it.objects.halve(Worth::Verbs) | it.others.halve() | it.communicators.halve()
+            it.objects.halve(Worth::Verbs)
+                | it.others.halve()
+                | it.communicators.halve()
+                | it.samples.halve()
         })
     },
     |past| past.in_each(Process::halve_failures),
-    |past| drop_older_half(&mut past.gaps, |(place, _)| Some(*place)) | past.host.halve(),
+    |past| {
+        drop_older_half(&mut past.gaps, |(place, _)| Some(*place))
+            | past.host.halve()
+            | past.ports.halve()
+    },
     |past| past.ended.drain(..past.ended.len().div_ceil(2)).count() > 0,
     |past| drop_older_half(&mut past.running, |it| Some(it.began)),
 ];
@@ -58,6 +66,7 @@ pub struct Past {
     /// The header, and the end.
     frame: Vec<Kept>,
     host: Slots,
+    ports: Readings,
     gaps: HashMap<Likeness, (u64, Gap)>,
     running: HashMap<u32, Process>,
     ended: VecDeque<Process>,
@@ -111,9 +120,9 @@ impl Past {
             (Record::End(_), _) => self.frame.push(line),
             (Record::Gap(gap), _) => self.add_gap(gap, line.place),
             (Record::Hardware(_), _) => self.host.replace("hardware".into(), &line),
-            (Record::Counters(it), _) => self
-                .host
-                .replace(format!("{} {}", it.device, it.port), &line),
+            (Record::Counters(it), _) => {
+                self.ports.add(format!("{} {}", it.device, it.port), &line)
+            }
             (_, None) => self.host.put(line.place.to_string(), &line),
             (_, Some(pid)) => {
                 if matches!(record, Record::Process(_)) {
@@ -224,7 +233,12 @@ impl Past {
             let hides_calls = matches!(kind, GapKind::LostEvents | GapKind::ProbeRefused);
             hides_calls || process.is_none_or(|began| kept.contains(&began))
         });
-        all.add(self.frame.iter().chain(self.host.lines()));
+        all.add(
+            self.frame
+                .iter()
+                .chain(self.host.lines())
+                .chain(self.ports.lines()),
+        );
         let mut lines = all.lines;
         lines.extend(
             self.gaps

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::{
-    kept::{Kept, Slots},
+    kept::{Kept, Readings, Slots},
     objects::{COMM, Gathering, Objects, Shared},
     operations::Operations,
     sockets::Sockets,
@@ -52,6 +52,8 @@ pub struct Process {
     identity: Vec<Kept>,
     facts: Slots,
     pub others: Slots,
+    /// Of its connections and GPUs.
+    pub samples: Readings,
     /// The first reading of each, from which the traced calls count on, and the latest.
     pub communicators: Slots,
     pub objects: Objects,
@@ -86,10 +88,10 @@ impl Process {
             Record::Allowance(_) => self.facts.replace("allowance".into(), line),
             Record::Network(_) => self.facts.replace("network".into(), line),
             Record::Retransmits(it) => {
-                let ends = format!("retransmits {} {}", it.local, it.peer);
-                self.others.replace(ends, line);
+                let ends = format!("{} {}", it.local, it.peer);
+                self.samples.add(ends, line);
             }
-            Record::Gpu(gpu) => self.others.put(format!("gpu {}", gpu.bus), line),
+            Record::Gpu(gpu) => self.samples.add(gpu.bus.clone(), line),
             Record::Library(library) => {
                 self.facts.put(format!("library {}", library.path), line);
             }
@@ -254,7 +256,7 @@ impl Process {
                 .chain(self.facts.lines())
                 .chain(self.others.lines()),
         );
-        into.add(self.communicators.lines());
+        into.add(self.communicators.lines().chain(self.samples.lines()));
         into.add(self.sockets.lines().chain(&self.reading.1));
         into.add(&self.earlier_reading);
         into.add(self.preludes.values().flat_map(|prelude| &prelude.lines));

@@ -3,7 +3,7 @@
 
 mod logs;
 
-use std::collections::HashSet;
+use std::{cmp::Reverse, collections::HashSet};
 
 use super::suspects::{Origin, Suspect};
 use crate::{
@@ -74,7 +74,18 @@ pub fn roots<'a>(
     if !log.lines.is_empty() || !logged.is_empty() {
         asides = logs::merge(&mut roots, view, log, logged);
     }
-    roots.sort_by_key(|root| (root.level() == CausalLevel::Silent, root.confidence()));
+    roots.sort_by_key(|root| {
+        let is_silent = root.level() == CausalLevel::Silent;
+        let traced = root
+            .members
+            .first()
+            .filter(|_| is_silent && root.logged.is_none());
+        (
+            is_silent,
+            root.confidence(),
+            Reverse(traced.map_or(0, |it| it.diagnosis.weight)),
+        )
+    });
     (roots, asides)
 }
 

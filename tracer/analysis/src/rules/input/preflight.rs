@@ -3,10 +3,14 @@
 use crate::{
     model::{Source, device::Port, process::Process},
     trace::environment::{Allowance, Trial},
+    views::JobView,
 };
 
 /// What a rule is given. It is asked once for each trial that failed, and then once with none.
 pub struct Preflight<'a> {
+    /// With the other hosts' checks, where several are explained together.
+    pub view: &'a JobView<'a>,
+    pub index: usize,
     pub process: &'a Process,
     pub source: &'a Source,
     pub trial: Option<&'a Trial>,

@@ -133,7 +133,11 @@ impl Watch {
                 Record::Exit(_) => true,
                 Record::Completion(_) | Record::Stall(_) | Record::Thread(_) => true,
                 // A job that is at work may be slow.
-                Record::Profile(_) => true,
+                Record::Profile(_) | Record::Retransmits(_) => true,
+                Record::Counters(counters) => {
+                    counters.bursts.values().any(|it| it.until == counters.time)
+                }
+                Record::Gpu(gpu) => gpu.slowdowns().count() > 0,
                 _ => false,
             };
     }
