@@ -29,13 +29,14 @@ import time
 import torch
 import torch.distributed as dist
 from common import CASE, LAST, RANK, RANKS, barrier, expect, filled, join, leave, say
+from torch.utils.data import DataLoader, Dataset
 
 STEPS = int(os.environ.get("STEPS", "100"))
 IS_LATE = int(os.environ.get("LATE", LAST)) == RANK
 SIZE = 16384
 
 
-class Shards(torch.utils.data.Dataset[torch.Tensor]):
+class Shards(Dataset):
     def __len__(self) -> int:
         return STEPS
 
@@ -113,7 +114,7 @@ def starve() -> subprocess.Popen[bytes]:
 
 
 def main() -> None:
-    loader = torch.utils.data.DataLoader(Shards(), num_workers=2)
+    loader = DataLoader(Shards(), num_workers=2)
     batches = iter(loader) if CASE == "loader" else None
     join(__doc__)
     gradient = reduce(SIZE)

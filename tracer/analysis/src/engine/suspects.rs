@@ -15,7 +15,7 @@ use crate::{
         },
         unexplained,
     },
-    trace::{Call, Family, Time},
+    trace::{Action, Call, Family, Time},
     views::{CausalLevel, JobView, Site, align::Divergence, pairing::End},
 };
 
@@ -175,7 +175,8 @@ fn fold_slowdowns(suspects: &mut Vec<Suspect>) {
     for at in (0..suspects.len()).rev() {
         let slow = &suspects[at];
         let causes = rules::causes_of(slow.diagnosis.rule);
-        if causes.is_empty() {
+        // One that is known to lie in the job's own code or settings has no other cause.
+        if causes.is_empty() || slow.diagnosis.action == Action::Fix {
             continue;
         }
         let own = concerned(slow);
