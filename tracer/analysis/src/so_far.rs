@@ -21,7 +21,7 @@ use crate::{
 
 /// A probe that was shed is back after this long at the latest.
 const LONGEST_PAUSE: Duration = Duration::from_secs(80);
-/// Older samples do not say where a rank is.
+/// Older samples and readings may not say where a rank is.
 const FRESH: Duration = Duration::from_secs(6);
 
 /// A rank, or another process that communicates.
@@ -52,6 +52,8 @@ pub struct RankNow {
 pub struct Whereabouts {
     /// Such as `in a data loader`, or the call that it waits in.
     pub words: String,
+    /// How long ago it was read, if that is long. A rank can move on without a traced call.
+    pub age: Option<Duration>,
     pub is_waiting: bool,
     pub is_stopped: bool,
     pub stack: Option<String>,
@@ -100,8 +102,12 @@ impl Analysis {
             let gaps = job.sources[process.source].gaps.iter().map(|it| &it.0);
             let gaps = Vec::from_iter(gaps.filter(|it| it.pid.is_none_or(|own| own == pid)));
             let uncounted = uncounted(process, &gaps, since);
-            let (read, line) = read(process).unzip();
             let sampled = (process.profiles.latest()).filter(|it| now.since(it.time) < FRESH);
+            let sampled = sampled.and_then(cause::commonest);
+            // Where the calls do not show that it has stayed, an old reading says nothing.
+            let stands = |it: &(Whereabouts, _)| it.0.age.is_none() || uncounted.is_none();
+            let (read, line) = read(process, now).filter(stands).unzip();
+            let is_old = read.as_ref().is_some_and(|it| it.age.is_some());
             RankNow {
                 pid,
                 rank,
@@ -116,16 +122,20 @@ impl Analysis {
                 waiting_since,
                 in_call: (own().min_by_key(|it| it.time)).map(|it| (it.name.to_string(), it.time)),
                 read,
-                line: line.unwrap_or_else(|| sampled.and_then(cause::commonest)),
+                line: match is_old {
+                    true => sampled.or(line.flatten()),
+                    false => line.flatten().or(sampled),
+                },
             }
         };
         all.into_iter().rev().map(one).collect()
     }
 }
 
-fn read(process: &Process) -> Option<(Whereabouts, Option<String>)> {
+fn read(process: &Process, now: Time) -> Option<(Whereabouts, Option<String>)> {
     let main = activity::main_thread(process)?;
     let mut read = Whereabouts {
+        age: Some(now.since(main.time)).filter(|age| *age >= FRESH),
         is_stopped: main.state == ThreadState::Stopped,
         stack: frames::stack(main),
         ..Whereabouts::default()

@@ -52,6 +52,8 @@ pub struct Calls {
     reported: HashSet<(u32, u32)>,
     /// The (pid, name) pairs whose probes have been shed, and so may have missed an exit.
     shed: HashSet<(u32, String)>,
+    /// Whether the calls with which NCCL orders its own streams get no record if they succeed.
+    pub is_lean: bool,
 }
 
 impl Calls {
@@ -237,6 +239,14 @@ impl Calls {
             && self
                 .shed
                 .contains(&(open.event.head.pid, entry.name.into()))
+        {
+            return false;
+        }
+        // They are four in ten of what is left, and waits are followed without them.
+        if self.is_lean
+            && matches!(entry.name, "cuEventRecord" | "cuStreamWaitEvent")
+            && returned.is_some_and(|it| it.event.result as u32 == 0)
+            && (stack.last()).is_some_and(|outer| outer.entry.family == Family::Nccl)
         {
             return false;
         }

@@ -150,7 +150,7 @@ impl Loaded {
         let (asks_for_hooks, wants_hooks) = UnixDatagram::pair()?;
         asks_for_hooks.set_nonblocking(true)?;
         wants_hooks.set_nonblocking(true)?;
-        Ok(Self {
+        let mut loaded = Self {
             follower: Follower::new(link_side, options, sender, view_sender, wants_hooks)?,
             shared: read_side.shared.try_clone()?,
             stream: Stream::new(
@@ -162,7 +162,9 @@ impl Loaded {
                 proxy_spans::ProxySpans::new(asks_for_hooks),
             )?,
             ebpf: read_side.ebpf,
-        })
+        };
+        loaded.stream.calls().is_lean = options.selection.lean;
+        Ok(loaded)
     }
 
     pub fn attach(mut self, target: Target) -> Result<Capture> {

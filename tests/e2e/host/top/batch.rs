@@ -112,7 +112,7 @@ fn blocks(scratch: &Scratch) -> Result<()> {
     top.wait_for_output(" 0 ranks\n")?;
     job.send("\n")?;
     top.wait_for_output(&format!(
-        "    5  {pid}  quiet          ?      ?  take, asleep in read\n\n"
+        "    5  {pid}  unknown        ?      ?  take, asleep in read\n\n"
     ))?;
     job.wait()?;
     let run = top.wait()?.expect_code(1)?;

@@ -154,6 +154,7 @@ impl Stretch<'_> {
             (_, Some((_, Effect::Hang))) => State::Stuck,
             _ if is_waiting => State::Waiting,
             (_, Some(_)) if is_late => State::Slow,
+            _ if self.is_still(rank) && rank.uncounted.is_some() => State::Unknown,
             _ if self.is_still(rank) => State::Quiet,
             _ => State::Running,
         }
@@ -169,7 +170,13 @@ impl Stretch<'_> {
         let parts = match awaited.or(long_call.map(|it| it.0.clone())) {
             Some(what) if what.ends_with(|it: char| it.is_ascii_digit()) => [Some(what), line],
             Some(call) => [line, Some(format!("in {call}"))],
-            None => [line, rank.read.as_ref().map(|it| it.words.clone())],
+            None => [
+                line,
+                rank.read.as_ref().map(|it| match it.age {
+                    Some(age) => format!("{} {} ago", it.words, seconds(age)),
+                    None => it.words.clone(),
+                }),
+            ],
         };
         Some(Vec::from_iter(parts.into_iter().flatten()).join(", ")).filter(|it| !it.is_empty())
     }

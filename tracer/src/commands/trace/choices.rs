@@ -77,7 +77,7 @@ pub fn probing(options: &Trace) -> Result<Options> {
 /// The record that tells a later reader what was left out.
 pub fn filter_gap(options: &Trace, probing: &Options) -> Option<Record> {
     if probing.selection.lean {
-        let detail = "to stay cheap, top does not trace the calls that set a thread's context, ask about a stream's capture or read an event's time";
+        let detail = "to stay cheap, top leaves out the calls that set a thread's context, ask about a stream's capture, read an event's time, or order NCCL's own streams";
         let gap = Gap::new(clock::now(), GapKind::Shed, None, detail);
         return Some(Record::Gap(gap));
     }

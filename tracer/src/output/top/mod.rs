@@ -65,6 +65,7 @@ pub enum State {
     Quiet,
     Waiting,
     Running,
+    Unknown,
     Exited,
 }
 

@@ -19,7 +19,7 @@ pub type Figures = [Option<f64>; 2];
 
 const LABEL_WIDTH: usize = 9;
 const NO_PORTS: &str = "the job has opened no RDMA port";
-const HELP: [(&str, &str); 19] = [
+const HELP: [(&str, &str); 20] = [
     (
         "up down",
         "select a rank, or scroll; also j, k, PgUp, PgDn, Home and End",
@@ -54,6 +54,10 @@ const HELP: [(&str, &str); 19] = [
     (
         "quiet",
         "it made no traced call: it computes, loads data or sleeps",
+    ),
+    (
+        "unknown",
+        "its work is not traced, as with Gloo or plain verbs",
     ),
     ("slow", "the others keep waiting for it"),
     ("stuck", "a hang begins with it"),
@@ -191,8 +195,10 @@ pub fn rank(
         .iter()
         .for_each(|it| add("stack", PLAIN, it.clone()));
     let room = width.saturating_sub(LABEL_WIDTH + 1);
-    let figures: [(_, fn(f64) -> String, _); 2] =
-        [("coll/s", per_second, 0.0), ("waiting", percent, 1.0)];
+    let figures = [
+        ("coll/s", per_second as fn(f64) -> String, 0.0),
+        ("waiting", percent, 1.0),
+    ];
     for (at, (label, text, scale)) in figures.into_iter().enumerate() {
         let values = Vec::from_iter(history.iter().map(|figures| figures[at]));
         let seen = Vec::from_iter(values.iter().flatten().copied());

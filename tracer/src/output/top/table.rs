@@ -189,7 +189,7 @@ impl State {
         match self {
             Self::Failed | Self::Stuck | Self::Slow => BAD,
             Self::Suspect | Self::Stopped | Self::Quiet => UNSURE,
-            Self::Waiting | Self::Running => PLAIN,
+            Self::Waiting | Self::Running | Self::Unknown => PLAIN,
             Self::Exited => FAINT,
         }
     }
