@@ -4,15 +4,15 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use support::{Scratch, Test, ibtrace, source};
+use support::{Scratch, Test, ibtrace, lab, source};
 
-use super::GUEST;
+use super::{FAULTS, GUEST};
 use crate::host::top::wait_for_board;
 
 pub fn tests() -> Vec<Test> {
     vec![Test::new(
         "top::two_jobs_and_their_port",
-        &[GUEST],
+        &[GUEST, FAULTS],
         two_jobs,
     )]
 }
@@ -20,19 +20,21 @@ pub fn tests() -> Vec<Test> {
 fn two_jobs(scratch: &Scratch) -> Result<()> {
     let mut top = scratch.spawn("top", ibtrace().args(["top", "--all", "--json"]))?;
     wait_for_board(scratch, |it| it["jobs"] == json!([]))?;
-    let start = |job: &str, words: &[&str]| {
-        let mut pair = Command::new(source("lab/pair"));
-        scratch.spawn(job, pair.args(words).env("SLURM_JOB_ID", job))
-    };
-    let busy = start("17", &["ibv_rc_pingpong", "-e", "-n", "100000000"])?;
-    let other = start("18", &["rping", "-C", "100000000"])?;
+    let (mut pair, mut idle) = (Command::new("nice"), Command::new(lab("bin/faults")));
+    idle.arg("wait_then_send").env("SLURM_JOB_ID", "18");
+    let mut other = scratch.spawn("idle", &mut idle)?;
+    pair.arg(source("lab/pair")).env("SLURM_JOB_ID", "17");
+    let busy = scratch.spawn(
+        "busy",
+        pair.args(["ibv_rc_pingpong", "-e", "-n", "100000000"]),
+    )?;
     let rows = |board: &Value, job: &str| {
         let ranks = board["ranks"].as_array().into_iter().flatten();
         ranks.filter(|it| it["job"] == job).count()
     };
     let sent = |board: &Value| board["ports"][0]["sent_bytes_per_second"].as_f64();
     let board = wait_for_board(scratch, |it| {
-        (rows(it, "slurm-17"), rows(it, "slurm-18")) == (2, 2) && sent(it) > Some(0.0)
+        (rows(it, "slurm-17"), rows(it, "slurm-18")) == (2, 1) && sent(it) > Some(0.0)
     })?;
     let ports = board["ports"].as_array().into_iter().flatten();
     let ports = Value::from_iter(ports.map(|it| json!([it["device"], it["port"], it["state"]])));
@@ -43,7 +45,7 @@ fn two_jobs(scratch: &Scratch) -> Result<()> {
         "{board:#}"
     );
 
-    drop(other);
+    other.wait()?.expect_code(0)?;
     wait_for_board(scratch, |it| {
         (rows(it, "slurm-17"), rows(it, "slurm-18")) == (2, 0)
     })?;
