@@ -1,4 +1,4 @@
-//! `ibtrace top --all`, with traffic through a real port.
+//! `ibtrace top --all`, with two jobs on a real port.
 
 use std::process::Command;
 
@@ -8,6 +8,9 @@ use support::{Scratch, Test, ibtrace, lab, source};
 
 use super::{FAULTS, GUEST};
 use crate::host::top::wait_for_board;
+
+/// Soft-RoCE's bytes are those of the dummy interface beneath it, which its own loopback does not pass.
+const TRAFFIC: &str = "while printf %1000s >/dev/udp/192.0.2.2/9; do sleep 0.2; done";
 
 pub fn tests() -> Vec<Test> {
     vec![Test::new(
@@ -24,17 +27,18 @@ fn two_jobs(scratch: &Scratch) -> Result<()> {
     idle.arg("wait_then_send").env("SLURM_JOB_ID", "18");
     let mut other = scratch.spawn("idle", &mut idle)?;
     pair.arg(source("lab/pair")).env("SLURM_JOB_ID", "17");
-    let busy = scratch.spawn(
+    let _busy = scratch.spawn(
         "busy",
         pair.args(["ibv_rc_pingpong", "-e", "-n", "100000000"]),
     )?;
+    let traffic = scratch.spawn("traffic", Command::new("bash").args(["-c", TRAFFIC]))?;
     let rows = |board: &Value, job: &str| {
         let ranks = board["ranks"].as_array().into_iter().flatten();
         ranks.filter(|it| it["job"] == job).count()
     };
     let sent = |board: &Value| board["ports"][0]["sent_bytes_per_second"].as_f64();
     let board = wait_for_board(scratch, |it| {
-        (rows(it, "slurm-17"), rows(it, "slurm-18")) == (2, 1) && sent(it) > Some(0.0)
+        (rows(it, "slurm-17"), rows(it, "slurm-18")) == (2, 1) && sent(it) > Some(500.0)
     })?;
     let ports = board["ports"].as_array().into_iter().flatten();
     let ports = Value::from_iter(ports.map(|it| json!([it["device"], it["port"], it["state"]])));
@@ -49,10 +53,7 @@ fn two_jobs(scratch: &Scratch) -> Result<()> {
     wait_for_board(scratch, |it| {
         (rows(it, "slurm-17"), rows(it, "slurm-18")) == (2, 0)
     })?;
-    let group = format!("kill -STOP -{}", busy.pid());
-    scratch
-        .run("stop", Command::new("sh").args(["-c", &group]))?
-        .expect_code(0)?;
+    drop(traffic);
     wait_for_board(scratch, |it| sent(it) == Some(0.0))?;
     top.signal(libc::SIGINT)?;
     let said = top.wait()?.stderr;
