@@ -134,7 +134,10 @@ fn describe_failure(call: &str, step: Step, errno: i32) -> String {
             "; check the locked memory limit (`ulimit -l`)"
         }
         (Step::OpenDevice, libc::EACCES | libc::ENOENT) => "; check access to /dev/infiniband",
-        (Step::ToRtr, _) => "; check that both ranks' GIDs are of one family and have a route",
+        (Step::ToRtr, _) => {
+            "; check that both ranks' GIDs are of one family and have a route (where rails do not \
+             reach each other, name one in NCCL_IB_HCA)"
+        }
         _ => "",
     };
     let cause = io::Error::from_raw_os_error(errno);

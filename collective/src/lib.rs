@@ -57,10 +57,10 @@ pub mod verbs;
 #[doc(hidden)]
 pub use engine::fuzz;
 #[cfg(feature = "engine")]
-#[doc(hidden)]
-pub use engine::loopback;
-#[cfg(feature = "engine")]
 pub use engine::{Abort, Communicator, Rendezvous};
+#[cfg(feature = "engine")]
+#[doc(hidden)]
+pub use engine::{loopback, pairs};
 pub use error::Error;
 #[cfg(feature = "engine")]
 pub use operation::{Buffers, DataType, Operation, Reduction};

@@ -1,6 +1,6 @@
 //! A device and its context: the plan's stage [`Stage::Opening`], and waiting for a stream.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -129,6 +129,16 @@ impl Context {
     pub fn abandon(&mut self) {
         self.is_retained = false;
     }
+}
+
+/// A device's address on the PCI bus, as sysfs writes it.
+pub fn pci_address(device: c_int) -> Option<String> {
+    let (driver, mut id) = (Driver::get().ok()?, [0_u8; 32]);
+    // SAFETY: the buffer has that length.
+    unsafe { driver.cuDeviceGetPCIBusId(id.as_mut_ptr().cast(), id.len() as c_int, device) }
+        .ok()?;
+    let id = CStr::from_bytes_until_nul(&id).ok()?;
+    Some(id.to_str().ok()?.to_ascii_lowercase())
 }
 
 impl Drop for Context {

@@ -77,6 +77,7 @@ driver! {
     cuInit(flags: c_uint);
     cuDeviceGetCount(count: &mut c_int);
     cuDeviceGet(device: &mut c_int, ordinal: c_int);
+    cuDeviceGetPCIBusId(id: *mut c_char, length: c_int, device: c_int);
     cuDevicePrimaryCtxRetain(context: &mut Handle, device: c_int);
     cuDevicePrimaryCtxRelease "_v2" (device: c_int);
     cuCtxGetCurrent(context: &mut Handle);

@@ -5,7 +5,7 @@ mod driver;
 mod gpu;
 mod lane;
 
-pub(crate) use context::Found;
+pub(crate) use context::{Found, pci_address};
 pub use driver::CudaError;
 pub use gpu::Gpu;
 pub(crate) use lane::{Batch, Lane, Transfer};

@@ -38,7 +38,7 @@ impl Fabric {
                     true => " that NCCL_IB_HCA admits",
                     false => "",
                 };
-                let choice = format!("verbs on {device}, the first active port{among}");
+                let choice = format!("verbs on {device}, {}{among}", device.reason());
                 Ok(Self {
                     device: Some(device),
                     choice,

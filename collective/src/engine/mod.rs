@@ -9,6 +9,7 @@ mod flow;
 mod group;
 mod link;
 mod network;
+pub mod pairs;
 mod path;
 mod rdma;
 mod ring;

@@ -60,7 +60,9 @@ impl Network {
             } = network;
             Ok(links[NEXT].attach(peer_sockets)? & links[PREVIOUS].attach(peer_sockets)?)
         })?;
-        self.fabric = Some(Fabric::choose(settings, &self.peer_sockets.interface)?);
+        let mut settings = settings.clone();
+        (settings.local_rank).get_or_insert(self.peer_sockets.local_rank());
+        self.fabric = Some(Fabric::choose(&settings, &self.peer_sockets.interface)?);
         self.drive(|network| Ok(network.is_up(NEXT)? & network.is_up(PREVIOUS)?))?;
         // One lap shows rank 0 that all are ready, and another tells them.
         for _ in 0..2 {

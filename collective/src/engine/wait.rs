@@ -39,6 +39,14 @@ pub fn for_sockets<'a>(sockets: impl IntoIterator<Item = (BorrowedFd<'a>, PollFl
     let _ = poll(&mut entries.collect::<Vec<_>>(), TICK_MS);
 }
 
+/// Like [`for_sockets`], for input. Says which have some.
+pub fn for_input<'a>(sockets: impl IntoIterator<Item = BorrowedFd<'a>>) -> Vec<bool> {
+    let entry = |fd| PollFd::new(fd, PollFlags::POLLIN);
+    let mut entries: Vec<_> = sockets.into_iter().map(entry).collect();
+    let _ = poll(&mut entries, TICK_MS);
+    entries.iter().map(|it| it.any() != Some(false)).collect()
+}
+
 /// Gives up the CPU, in a wait for something that wakes nobody.
 pub fn pause(waited: Duration) {
     if waited < Duration::from_millis(1) {

@@ -70,10 +70,13 @@ impl Device<'_> {
         self.raw.transport_type == abi::IBV_TRANSPORT_IB
     }
 
-    pub fn open(&self) -> Result<Context, Error> {
-        let library = self.library;
+    pub fn sysfs(&self) -> PathBuf {
         // SAFETY: libibverbs ends the path with NUL.
-        let sysfs = unsafe { text(self.raw.ibdev_path.as_ptr()) }.into();
+        unsafe { text(self.raw.ibdev_path.as_ptr()) }.into()
+    }
+
+    pub fn open(&self) -> Result<Context, Error> {
+        let (library, sysfs) = (self.library, self.sysfs());
         let device = std::ptr::from_ref(self.raw).cast_mut();
         // SAFETY: the device is from a list that is still alive. The context depends on nothing.
         let handle = unsafe {
@@ -151,7 +154,7 @@ impl Context {
 /// One slot of a GID table, unless it is empty or hidden from this network namespace.
 ///
 /// sysfs gives the type with every version of libibverbs, and keeps the scan out of the trace.
-fn gid_entry(port: &Path, index: u8) -> Option<GidEntry> {
+pub fn gid_entry(port: &Path, index: u8) -> Option<GidEntry> {
     let read = |table: &str| fs::read_to_string(port.join(format!("{table}/{index}"))).ok();
     let gid: Gid = read("gids")?.parse().ok()?;
     (gid.kind() != GidKind::Empty).then(|| GidEntry {

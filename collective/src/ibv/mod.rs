@@ -7,6 +7,6 @@ mod library;
 mod memory;
 mod queue;
 
-pub(crate) use device::{Context, DeviceList, Pd};
+pub(crate) use device::{Context, DeviceList, Pd, gid_entry};
 pub(crate) use memory::{Mr, RemoteBuffer};
 pub(crate) use queue::{Completion, Cq, Notice, Qp};

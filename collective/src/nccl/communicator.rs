@@ -38,7 +38,8 @@ pub struct Communicator {
 
 impl Communicator {
     /// A communicator that has a handle, and has yet to [`join`](Self::join).
-    pub fn new(lane: Found<Arc<Lane>>, settings: Settings) -> Arc<Self> {
+    pub fn new(lane: Found<Arc<Lane>>, mut settings: Settings) -> Arc<Self> {
+        settings.gpu = lane.as_ref().ok().map(|lane| lane.device());
         let new = Arc::new(Self {
             handle: NEXT_HANDLE.fetch_add(0x100, Ordering::Relaxed),
             settings,

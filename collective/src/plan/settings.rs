@@ -4,6 +4,14 @@ use super::NameFilter;
 use super::variables::{self, Variables, integer};
 use crate::Error;
 
+/// The innermost launcher's first.
+const LOCAL_RANKS: [&str; 4] = [
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "SLURM_LOCALID",
+];
+
 /// What carries the data between ranks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Transport {
@@ -40,6 +48,11 @@ pub struct Settings {
     pub transport: Option<Transport>,
     /// The variable that has ruled out verbs, in words.
     pub(crate) transport_variable: Option<&'static str>,
+    /// Whether to take the first active port, and not the nearest.
+    pub(crate) first_port: bool,
+    /// The launcher's number for this rank on its host, and the `CUdevice` that the rank uses.
+    pub(crate) local_rank: Option<usize>,
+    pub(crate) gpu: Option<i32>,
     pub(crate) devices: NameFilter,
     pub(crate) interfaces: NameFilter,
 }
@@ -59,6 +72,9 @@ impl Default for Settings {
             check_collectives: true,
             transport: None,
             transport_variable: None,
+            first_port: false,
+            local_rank: None,
+            gpu: None,
             devices: NameFilter::default(),
             interfaces: NameFilter::default(),
         }
@@ -134,6 +150,9 @@ impl Settings {
             check_collectives: switch("IBTRACE_CHECK_COLLECTIVES")?.unwrap_or(true),
             transport,
             transport_variable,
+            first_port: switch("IBTRACE_FIRST_PORT")?.unwrap_or(false),
+            local_rank: (LOCAL_RANKS.into_iter())
+                .find_map(|name| (v.environment)(name)?.trim().parse().ok()),
             devices: v
                 .get("NCCL_IB_HCA", devices, NameFilter::parse)?
                 .unwrap_or_default(),

@@ -91,7 +91,13 @@ pub fn run(options: &Options) -> Result<u8> {
 
     let own = std::env::current_exe().context("cannot find ibtrace's own file")?;
     let ranks = format!("--ranks={}", options.ranks);
-    let reference = [own.into(), "reference".into(), ranks.into()];
+    // Two rails of a sound host need not reach each other.
+    let reference = [
+        own.into(),
+        "reference".into(),
+        ranks.into(),
+        "--first-port".into(),
+    ];
     status("tracing the reference");
     let reference = with_output_diverted(true, || {
         let files = Files {

@@ -5,6 +5,7 @@ mod dumps;
 mod explain;
 mod gloo;
 mod overhead;
+mod pairs;
 mod pytorch;
 mod snapshot;
 mod spread;
@@ -33,6 +34,8 @@ const ALL: &[(&str, Benchmark)] = &[
     ("soak", overhead::soak::run),
     // The engine's all-reduce over TCP, beside Gloo's.
     ("gloo", gloo::run),
+    // The schedule and the table of `reference --pairs`, for a large cluster.
+    ("pairs", pairs::run),
     // `explain` on many traces, on one long one, and on a job in which everything comes and goes.
     ("ranks", explain::ranks),
     ("read", explain::read),

@@ -1,9 +1,10 @@
 //! The network interface on which a rank listens.
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv6Addr, SocketAddr, TcpListener};
 
 use nix::ifaddrs::getifaddrs;
 use nix::net::if_::InterfaceFlags;
+use nix::sys::socket::SockaddrStorage;
 
 use crate::Error;
 use crate::plan::{NameFilter, Settings};
@@ -19,16 +20,18 @@ pub fn listen(settings: &Settings, loopback: bool) -> Result<(String, TcpListene
         getifaddrs().map_err(|errno| Error::system("list the network interfaces")(errno.into()))?;
     let running = all.filter(|entry| entry.flags.contains(InterfaceFlags::IFF_RUNNING));
     let addressed = running.filter_map(|entry| {
-        let address = entry.address?;
-        let v4 = address.as_sockaddr_in().map(|v4| SocketAddr::from(*v4));
-        let v6 = address.as_sockaddr_in6().map(|v6| SocketAddr::from(*v6));
-        let address = v4.or(v6.filter(|v6| !v6.ip().is_loopback()))?;
+        let address = address_of(entry.address?).filter(|it| it.ip() != Ipv6Addr::LOCALHOST)?;
         Some((entry.interface_name, address))
     });
     let (name, address) = choose(&addressed.collect::<Vec<_>>(), settings, loopback)?;
     let listener =
         TcpListener::bind(address).map_err(Error::system("listen for the other ranks"))?;
     Ok((name, listener))
+}
+
+pub fn address_of(address: SockaddrStorage) -> Option<SocketAddr> {
+    let v4 = address.as_sockaddr_in().map(|v4| SocketAddr::from(*v4));
+    v4.or(address.as_sockaddr_in6().map(|v6| SocketAddr::from(*v6)))
 }
 
 fn choose(

@@ -6,6 +6,8 @@ use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use serde::de::DeserializeOwned;
+
 use super::wire::{Channel, Note};
 use crate::Error;
 
@@ -14,12 +16,14 @@ const MAX_CALLERS: usize = 128;
 /// How long such a caller keeps its place when there is no room.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub struct Listener {
+/// It hands out the callers that begin with a note of type `N`.
+pub struct Listener<N = Note> {
     listener: TcpListener,
-    callers: VecDeque<(Channel, Instant)>,
+    callers: VecDeque<(Channel<N>, Instant)>,
 }
 
-impl Listener {
+impl<N: DeserializeOwned> Listener<N> {
+    /// Makes the socket non-blocking.
     pub fn new(listener: TcpListener) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         Ok(Self {
@@ -29,7 +33,7 @@ impl Listener {
     }
 
     /// The callers whose first note has come. Those that send anything else are dropped.
-    pub fn greetings(&mut self) -> Result<Vec<(Note, Channel)>, Error> {
+    pub fn greetings(&mut self) -> Result<Vec<(N, Channel<N>)>, Error> {
         let mut greeted = Vec::new();
         for (mut caller, since) in std::mem::take(&mut self.callers) {
             match caller.receive() {

@@ -2,7 +2,7 @@
 
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
-mod interface;
+pub mod interface;
 mod listener;
 mod peer_sockets;
 mod root_server;
@@ -10,14 +10,14 @@ mod wire;
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::io::{self, ErrorKind, Read};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use listener::Listener;
+pub use listener::Listener;
 use nix::poll::PollFlags;
-pub use peer_sockets::PeerSockets;
+pub use peer_sockets::{PeerSockets, connect};
 use root_server::RootServer;
 use wire::MARK;
 pub use wire::{Channel, End, Fault, Lane, Medium, Note, is_transient, plain};
@@ -125,7 +125,7 @@ impl Rendezvous {
                 "there is no rank {rank} in a job of {size}"
             )));
         }
-        let (name, listener) = interface::listen(settings, self.is_on_localhost())?;
+        let (name, listener) = interface::listen(settings, is_localhost(self.address.ip()))?;
         let failure = Error::system("listen for the other ranks");
         let address = listener.local_addr().map_err(&failure)?;
         let listener = Listener::new(listener).map_err(failure)?;
@@ -169,23 +169,8 @@ impl Rendezvous {
         })
     }
 
-    /// Other loopback addresses are what a host's own name may resolve to, there alone.
-    fn is_on_localhost(&self) -> bool {
-        [
-            IpAddr::from(Ipv4Addr::LOCALHOST),
-            Ipv6Addr::LOCALHOST.into(),
-        ]
-        .contains(&self.address.ip())
-    }
-
-    /// Listens on all interfaces, since other hosts may know this one by another address.
     fn bind(&self) -> Result<TcpListener, Error> {
-        let ip = match self.address.ip() {
-            ip if self.is_on_localhost() => ip,
-            IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-            IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-        };
-        TcpListener::bind((ip, self.address.port()))
+        listen_at(self.address)
             .map_err(|cause| self.failure(&format!("cannot be opened: {cause}; try another port")))
     }
 
@@ -193,7 +178,7 @@ impl Rendezvous {
         let start = Instant::now();
         loop {
             abort.check()?;
-            let (address, cause) = match peer_sockets::connect(self.address) {
+            let (address, cause) = match connect(self.address) {
                 Ok(channel) => return Ok(channel),
                 Err(cause) => (self.address, cause),
             };
@@ -266,13 +251,28 @@ impl Rendezvous {
     }
 }
 
+/// Other loopback addresses are what a host's own name may resolve to, there alone.
+pub fn is_localhost(ip: IpAddr) -> bool {
+    ip == Ipv4Addr::LOCALHOST || ip == Ipv6Addr::LOCALHOST
+}
+
+/// Listens on all interfaces, since other hosts may know this one by another address.
+pub fn listen_at(address: SocketAddr) -> io::Result<TcpListener> {
+    let ip = match address.ip() {
+        ip if is_localhost(ip) => ip,
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    TcpListener::bind((ip, address.port()))
+}
+
 /// FNV-1a, which is the same in every build.
 fn token_of(job: &str) -> u64 {
     let mix = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     job.bytes().fold(0xcbf2_9ce4_8422_2325, mix)
 }
 
-fn random() -> Result<u64, Error> {
+pub fn random() -> Result<u64, Error> {
     let mut bytes = [0; 8];
     File::open("/dev/urandom")
         .and_then(|mut source| source.read_exact(&mut bytes))

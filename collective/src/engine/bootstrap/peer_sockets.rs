@@ -5,6 +5,8 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
+
 use super::listener::{Listener, is_shortage};
 use super::wire::{Channel, End, Note};
 use crate::Error;
@@ -23,6 +25,12 @@ pub struct PeerSockets {
 impl PeerSockets {
     pub fn size(&self) -> usize {
         self.addresses.len()
+    }
+
+    /// How many lower ranks listen at this rank's address.
+    pub fn local_rank(&self) -> usize {
+        let lower = self.addresses[..self.rank].iter();
+        lower.filter(|it| it.ip() == self.interface.1).count()
     }
 
     /// One attempt to call the peer of `end`. Nothing, if its host did not answer.
@@ -64,7 +72,7 @@ impl PeerSockets {
 }
 
 /// Gives up after a second, so that the caller can mind its timeout and an abort.
-pub(super) fn connect(address: SocketAddr) -> io::Result<Channel> {
+pub fn connect<N: DeserializeOwned>(address: SocketAddr) -> io::Result<Channel<N>> {
     let socket = TcpStream::connect_timeout(&address, Duration::from_secs(1))?;
     // With nobody listening on a local port, the kernel may pick that very port to call from.
     if socket.local_addr()? == address {

@@ -1,10 +1,12 @@
 //! The notes that ranks pass over TCP. Each is a mark, a length, and that much JSON.
 
 use std::io::{self, ErrorKind, Read, Write};
+use std::marker::PhantomData;
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -32,10 +34,14 @@ pub struct End {
     pub sends: bool,
 }
 
+/// What a port speaks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Medium {
+    /// Sockets.
     Tcp,
+    /// Verbs on InfiniBand.
     InfiniBand,
+    /// Verbs on Ethernet.
     Roce,
 }
 
@@ -114,8 +120,8 @@ pub fn plain(text: &str) -> String {
     text.replace(|it: char| it.is_control() || reorders(it), " ")
 }
 
-/// A socket that carries notes. No method waits.
-pub struct Channel {
+/// A socket that carries notes, and brings those of type `N`. No method waits.
+pub struct Channel<N = Note> {
     socket: TcpStream,
     inbox: Vec<u8>,
     outbox: Vec<u8>,
@@ -123,10 +129,13 @@ pub struct Channel {
     pub limit: usize,
     /// No more notes will come: the other end has hung up, or has `garbled` one.
     pub closed: bool,
+    /// What came was no note.
     pub garbled: bool,
+    brings: PhantomData<N>,
 }
 
-impl Channel {
+impl<N: DeserializeOwned> Channel<N> {
+    /// Makes the socket non-blocking.
     pub fn new(socket: TcpStream) -> io::Result<Self> {
         socket.set_nodelay(true)?;
         Self::over(socket)
@@ -142,11 +151,12 @@ impl Channel {
             limit: LONGEST,
             closed: false,
             garbled: false,
+            brings: PhantomData,
         })
     }
 
     /// A failure to send shows in [`Self::receive`], after whatever the other end said last.
-    pub fn send(&mut self, note: &Note) {
+    pub fn send(&mut self, note: &impl Serialize) {
         let body = serde_json::to_vec(note).unwrap_or_default();
         self.outbox.extend(MARK);
         self.outbox.extend((body.len() as u32).to_be_bytes());
@@ -167,7 +177,7 @@ impl Channel {
     }
 
     /// The next note, if all of it is here. It reads no further, since data may follow.
-    pub fn receive(&mut self) -> Option<Note> {
+    pub fn receive(&mut self) -> Option<N> {
         self.flush();
         let [mark @ .., a, b, c, d] = *self.fill(HEADER)?.first_chunk::<HEADER>()?;
         let length = u32::from_be_bytes([a, b, c, d]) as usize;
@@ -197,12 +207,18 @@ impl Channel {
         peeked.map_or_else(|error| !is_transient(&error), |bytes| bytes == 0)
     }
 
+    /// The socket, to ask for its addresses.
+    pub fn socket(&self) -> &TcpStream {
+        &self.socket
+    }
+
+    /// The socket, for the data that follows the notes.
     pub fn into_socket(self) -> TcpStream {
         self.socket
     }
 }
 
-impl AsFd for Channel {
+impl<N> AsFd for Channel<N> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use super::nearest::{self, Choice};
+use super::sysfs;
 use crate::Error;
 use crate::engine::made;
 use crate::ibv::{Context, DeviceList};
@@ -12,7 +14,9 @@ use crate::verbs::{GidEntry, GidKind, GidType, LinkLayer, Port};
 #[derive(Default)]
 pub struct Adapter {
     pub list: Option<DeviceList>,
-    /// Why each device before this one in the list was skipped.
+    /// The port to try first, where there is a choice. The rest of the list follows it.
+    nearest: Option<Choice>,
+    /// Why each device before this one was skipped.
     rejections: Vec<String>,
     /// The first verb that failed on one of those.
     failure: Option<Error>,
@@ -36,13 +40,30 @@ impl From<Error> for Unsuitable {
 }
 
 impl Adapter {
-    pub fn list_devices(&mut self) -> Result<(), Error> {
+    pub fn list_devices(&mut self, settings: &Settings) -> Result<(), Error> {
         let list = self.list.insert(DeviceList::get()?);
+        self.nearest = nearest::choose(sysfs::ports(list, settings), settings);
         list.device(0).map(drop).ok_or(Error::NoDevice)
     }
 
+    /// The nearest port, unless its device has been skipped.
+    fn preferred(&self) -> Option<&Choice> {
+        self.nearest.as_ref().filter(|_| self.rejections.is_empty())
+    }
+
+    pub fn reason(&self) -> &str {
+        let taken = |it: &&Choice| it.port == made(&self.port).number;
+        let choice = self.preferred().filter(taken);
+        choice.map_or("the first active port", |it| &it.reason)
+    }
+
     pub fn open(&mut self, settings: &Settings) -> Result<(), Unsuitable> {
-        let device = made(made(&self.list).device(self.rejections.len()));
+        let first = self.nearest.as_ref().map_or(0, |it| it.device);
+        let index = match self.rejections.len() {
+            0 => first,
+            tried => tried - usize::from(tried <= first),
+        };
+        let device = made(made(&self.list).device(index));
         self.name = device.name();
         if !settings.devices.admits_name(&self.name) {
             return Err(Unsuitable::Skipped("excluded by NCCL_IB_HCA"));
@@ -62,7 +83,9 @@ impl Adapter {
 
     pub fn find_port(&mut self, settings: &Settings) -> Result<(), Unsuitable> {
         let mut reason = "every port is excluded by NCCL_IB_HCA";
-        for number in (1..=self.port_count).filter(|&n| settings.devices.admits(&self.name, n)) {
+        let preferred = self.preferred().map(|it| it.port);
+        let numbers = preferred.into_iter().chain(1..=self.port_count);
+        for number in numbers.filter(|&n| settings.devices.admits(&self.name, n)) {
             self.port = made(&self.context).active_port(number)?;
             if self.port.is_some() {
                 return Ok(());

@@ -2,6 +2,8 @@
 
 mod adapter;
 mod connection;
+mod nearest;
+pub mod sysfs;
 mod transfer;
 
 use std::fmt;
@@ -30,7 +32,7 @@ impl Device {
         while let Some(step) = steps.next() {
             let mut trial = Ok(());
             match step {
-                Step::GetDeviceList => adapter.list_devices()?,
+                Step::GetDeviceList => adapter.list_devices(settings)?,
                 Step::OpenDevice => trial = adapter.open(settings),
                 Step::QueryDevice => trial = adapter.query_device(),
                 Step::QueryPort => trial = adapter.find_port(settings),
@@ -53,6 +55,11 @@ impl Device {
 
     pub fn port(&self) -> &Port {
         made(&self.adapter.port)
+    }
+
+    /// Why this port was taken.
+    pub fn reason(&self) -> &str {
+        self.adapter.reason()
     }
 }
 

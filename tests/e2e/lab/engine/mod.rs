@@ -1,5 +1,7 @@
 //! The reference engine over verbs. `programs.rs` holds its trace to the plan.
 
+mod rails;
+
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -22,7 +24,7 @@ pub fn tests() -> Vec<Test> {
         Test::new("meets_the_limit_that_nccl_meets", &limits, limit),
     ];
     let place = |test: Test| test.under("transport").on_old_kernel(OldKernel::Never);
-    tests.map(place).into()
+    tests.map(place).into_iter().chain(rails::tests()).collect()
 }
 
 fn sample(scratch: &Scratch) -> Result<()> {

@@ -26,6 +26,9 @@ pub struct RankPosition {
 pub struct Launch {
     pub place: RankPosition,
     pub job: String,
+    /// The hosts of a step of srun, and this one's place among them.
+    pub nodes: Vec<String>,
+    pub node: Option<usize>,
     host: String,
     port: u16,
     /// Whether some ranks are known to run on another host.
@@ -156,9 +159,20 @@ pub fn find(options: &Options, variable: Variables) -> Result<Option<Launch>> {
         None if launcher.is_some() => launchers_port(variable, &job)?,
         None => port_of(&job),
     };
+    let of_srun = |name| {
+        launcher
+            .filter(|it| it.rank == "SLURM_PROCID")
+            .and(variable(name))
+    };
+    let node = of_srun("SLURM_NODEID").and_then(|node| node.parse().ok());
+    let nodes = node.and(of_srun("SLURM_STEP_NODELIST"));
     Ok(Some(Launch {
         place,
         job,
+        nodes: nodes
+            .and_then(|list| node_list::expand(&list).ok())
+            .unwrap_or_default(),
+        node,
         host,
         port,
         is_spread: local_size.is_some() && !is_alone,
@@ -232,9 +246,17 @@ fn port_of(job: &str) -> u16 {
 
 impl Launch {
     pub fn resolve(&self) -> Result<SocketAddr> {
-        let Self { host, port, .. } = self;
+        self.resolve_host(&self.host)
+    }
+
+    /// The same port on another of the [`nodes`](Self::nodes).
+    pub fn resolve_node(&self, node: usize) -> Result<SocketAddr> {
+        self.resolve_host(&self.nodes[node])
+    }
+
+    fn resolve_host(&self, host: &str) -> Result<SocketAddr> {
         let advice = "give --address with an address of rank 0's host that all ranks can reach";
-        let addresses = (host.as_str(), *port).to_socket_addrs();
+        let addresses = (host, self.port).to_socket_addrs();
         let addresses = addresses.with_context(|| format!("cannot resolve {host:?} ({advice})"))?;
         // Every rank must pick the same one, in whatever order its resolver gives them.
         let address = addresses.min_by_key(|address| (address.ip().is_loopback(), *address));

@@ -32,7 +32,7 @@ const MAX_RANKS: u32 = 256;
 /// How long the other ranks get to report their own errors, once one has failed.
 const GRACE: Duration = Duration::from_secs(5);
 
-pub fn run(size: u32) -> Result<u8> {
+pub fn run(size: u32, first_port: bool) -> Result<u8> {
     ensure!(
         size <= MAX_RANKS,
         "--ranks {size} is more than the {MAX_RANKS} that one host may run; use a launcher, or --rank"
@@ -40,10 +40,14 @@ pub fn run(size: u32) -> Result<u8> {
     let mut ranks = Ranks(Vec::new());
     let mut id = [0; 128];
     // If there is no id, rank 0 has ended and has said why.
-    if ranks.start(0, size)?.read_exact(&mut id).is_ok() {
+    if ranks
+        .start(0, size, first_port)?
+        .read_exact(&mut id)
+        .is_ok()
+    {
         for rank in 1..size {
             // Likewise for a rank that does not take it.
-            let _ = ranks.start(rank, size)?.write_all(&id);
+            let _ = ranks.start(rank, size, first_port)?.write_all(&id);
         }
     }
     let code = ranks.wait()?;
@@ -71,7 +75,7 @@ pub fn id_for(rank: u32) -> Result<UniqueId> {
 struct Ranks(Vec<(u32, Child)>);
 
 impl Ranks {
-    fn start(&mut self, rank: u32, size: u32) -> Result<UnixStream> {
+    fn start(&mut self, rank: u32, size: u32, first_port: bool) -> Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
         let mut command = Command::new(std::env::current_exe()?);
         command
@@ -80,6 +84,7 @@ impl Ranks {
             .args(std::env::args_os().skip(2))
             .envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())))
             .env("WORLD_SIZE", size.to_string())
+            .envs(first_port.then_some(("IBTRACE_FIRST_PORT", "1")))
             // It would name the first host of another job.
             .env_remove("NCCL_COMM_ID")
             .stdin(OwnedFd::from(theirs));

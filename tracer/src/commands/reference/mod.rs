@@ -1,10 +1,11 @@
 //! `ibtrace reference`: runs the bundled engine through NCCL's API, one process for each rank, over
-//! a sweep of sizes, and checks every result.
+//! a sweep of sizes, and checks every result. With `--pairs` it tests the rails between hosts instead.
 
 mod cases;
 mod data;
 mod launcher;
 mod local;
+mod pairs;
 mod plan;
 mod rank;
 mod sweep;
@@ -23,10 +24,12 @@ const EXAMPLES: &str = "\
 Examples:
   ibtrace reference --ranks 4
   srun -N 2 --ntasks-per-node 8 ibtrace reference -b 1M -e 1G -f 2
+  srun -N 64 --kill-on-bad-exit=0 ibtrace reference --pairs
   torchrun --nnodes 2 ... --no-python ibtrace reference
   ibtrace reference --ranks 2 --rank 1 --address node01:29400
 
-Exit codes: 0 every result is right, 1 the run failed or data was wrong, 2 a usage error or a bad setting.";
+Exit codes: 0 every result is right, 1 the run failed or data was wrong, 2 a usage error or a bad setting.
+With --pairs: 0 no outlier, 1 an outlier, 3 none but something was not tested.";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -42,6 +45,8 @@ pub struct Options {
     print_plan: bool,
     #[command(flatten)]
     cases: cases::Options,
+    #[command(flatten)]
+    pairs: pairs::Options,
     /// Run only this rank of a job
     #[arg(long, value_name = "R", requires_all = ["ranks", "address"], help_heading = PLACE)]
     rank: Option<u32>,
@@ -57,6 +62,9 @@ pub struct Options {
     /// How the command starts its own ranks
     #[arg(long, hide = true)]
     as_rank: Option<u32>,
+    /// Keep its own ranks on one port, for `compare`
+    #[arg(long, hide = true)]
+    first_port: bool,
 }
 
 pub fn run(options: &Options) -> Result<u8> {
@@ -74,9 +82,13 @@ pub fn run(options: &Options) -> Result<u8> {
         };
         return sweep::run(options, &settings, place, || local::id_for(rank));
     }
-    let Some(launch) = launcher::find(options, &|name| std::env::var(name).ok())? else {
+    let launch = launcher::find(options, &|name| std::env::var(name).ok())?;
+    if options.pairs.pairs {
+        return pairs::run(&options.pairs, options.json, &settings, launch);
+    }
+    let Some(launch) = launch else {
         options.cases.check(local_ranks, local_ranks)?;
-        return local::run(local_ranks);
+        return local::run(local_ranks, options.first_port);
     };
     options.cases.check(launch.place.size, 1)?;
     let id = UniqueId(Rendezvous::at(launch.resolve()?, &launch.job).to_bytes());
