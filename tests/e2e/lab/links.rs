@@ -123,7 +123,8 @@ fn twenty_collectives(scratch: &Scratch) -> Result<()> {
     let job = shell(&format!(
         "for n in 0 1; do
             NCCL_IB_HCA=end$n NCCL_IB_TIMEOUT=16 '{}' reference --ranks 2 --rank $n --address 127.0.0.1:29400 --count 16384 -n 9 &
-        done; wait -n; wait -n",
+            ranks[n]=$!
+        done; wait ${{ranks[0]}}; wait ${{ranks[1]}}",
         support::ibtrace_path().display()
     ));
     let clean = Run::job(scratch, &job)?;
