@@ -16,7 +16,7 @@ use super::job::{self, TRACE};
 const LOAD_BATCH: &str = "in `load_batch` (pace.py:";
 
 /// Model-labelled: a case, its steps, and what the advice must say of rank 2.
-const SLOW: [(&str, u32, &str); 11] = [
+const SLOW: [(&str, u32, &str); 12] = [
     ("slow", 100, LOAD_BATCH),
     // Less than a minute. So small a delay need not show in the samples.
     ("slightly", 1800, ""),
@@ -24,6 +24,7 @@ const SLOW: [(&str, u32, &str); 11] = [
     ("to-cpu", 100, LOAD_BATCH),
     ("polls", 100, LOAD_BATCH),
     ("no-wait", 100, LOAD_BATCH),
+    ("first-waits", 100, LOAD_BATCH),
     ("metrics", 100, LOAD_BATCH),
     ("loader", 150, "waits for data"),
     ("gpu", 100, "its GPU"),

@@ -9,6 +9,7 @@ Steps of 20 ms, in which the rank LATE (the last) may take longer. All of them e
   to-cpu      as slow, but the ranks wait in `tensor.cpu()`
   polls       as slow, but the ranks spin on `is_completed()`
   no-wait     as slow, but the ranks wait only at the end
+  first-waits as slow, but only rank 0 waits in each step
   metrics     as slow, and each step also reduces and reads six numbers
   loader      its DataLoader has two workers, which take 160 ms for a batch
   gpu         its GPU takes 20 ms longer for each piece of work
@@ -54,7 +55,7 @@ def milliseconds(step: int) -> int:
         "later": IS_LATE and step >= STEPS // 2,
         "rotating": step % RANKS == RANK,
         "shifts": step // 15 % RANKS == RANK,
-    }.get(CASE, IS_LATE and CASE in ("slow", "to-cpu", "polls", "no-wait", "metrics"))
+    }.get(CASE, IS_LATE and CASE in ("slow", "to-cpu", "polls", "no-wait", "first-waits", "metrics"))
     return 80 if is_slow else 20
 
 
@@ -126,9 +127,11 @@ def main() -> None:
     for step in range(STEPS):
         if batches:
             next(batches)
-        if CASE == "no-wait":
+        if CASE in ("no-wait", "first-waits"):
             load_batch(step)
             dist.all_reduce(gradient)
+            if (CASE, RANK) == ("first-waits", 0):
+                gradient[0].item()
         elif CASE == "kernels":
             load_batch(step)
             dist.all_reduce(gradient.relu_())

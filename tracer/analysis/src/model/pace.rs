@@ -18,8 +18,8 @@ const SPACING: Duration = Duration::from_millis(100);
 const MAX_MARKS: usize = 384;
 /// A step ends after this many waits, whatever they were for.
 const MAX_WAITS_IN_STEP: u32 = 16;
-/// The usual wait is the median of this many steps.
-const RECENT_STEPS: usize = 5;
+/// A wait is usual if a third of this many steps have one as long.
+const RECENT_STEPS: usize = 12;
 const MIN_STEPS: u64 = 12;
 const MIN_RUN: Duration = Duration::from_secs(2);
 const MAX_STEP_ENDS: usize = 512;
@@ -46,7 +46,7 @@ pub struct Mark {
     pub(crate) exposed_ns: u64,
     /// From its last operation to the wait for it. This delays nobody while the GPU is busy.
     pub(crate) overlapped_ns: u64,
-    /// While polls showed an operation to be unfinished, whether or not the rank was blocked.
+    /// While waits or polls showed an operation to be unfinished, whether or not the rank was blocked.
     pub(crate) queued_ns: u64,
 }
 
@@ -260,6 +260,8 @@ impl Pace {
             return;
         };
         total.waiting = total.waiting.saturating_add(new);
+        let queued = uncounted(&mut self.queued_until, since, call.end());
+        total.queued_ns = total.queued_ns.saturating_add(nanos(queued));
         let overlapped = since.since(self.launched.max(self.awaited.2));
         total.overlapped_ns = total.overlapped_ns.saturating_add(nanos(overlapped));
         self.launched = self.launched.max(call.end());
@@ -287,7 +289,7 @@ impl Pace {
         self.recent_waits.push_back(waited);
         let mut sorted = Vec::from(self.recent_waits.clone());
         sorted.sort_unstable();
-        let usual = waited.min(sorted[(sorted.len() - 1) / 2]);
+        let usual = waited.min(sorted[sorted.len().saturating_sub(RECENT_STEPS / 3)]);
         self.total.usual_ns = self.total.usual_ns.saturating_add(nanos(usual));
         self.total.steps += 1;
         if self.step_ends.len() == MAX_STEP_ENDS {

@@ -3,7 +3,7 @@
 use super::prelude::*;
 use crate::views::slow::{
     Lateness, Pattern,
-    cause::{self, Cause},
+    cause::{self, Activity, Cause},
 };
 
 pub static RULE: Rule = Rule {
@@ -43,14 +43,17 @@ fn late_ones(view: &JobView, lateness: &Lateness) -> String {
 fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
     let (late, peer, share) = (lateness.late.first()?, &lateness.typical, lateness.share);
     let cause = cause::of(view, lateness);
-    let is_loading = matches!(cause, Some(Cause::Code { is_loading, .. }) if is_loading);
+    let does = |what| matches!(cause, Some(Cause::Code { activity, .. }) if activity == what);
+    let is_loading = does(Activity::Loading);
     let is_exposed = is_loading
         || matches!(lateness.pattern, Pattern::Lags | Pattern::Outrun)
         || late.exposed - peer.exposed >= share / 2.0
         || late.waiting <= IDLE_GPU.max(share / 2.0);
     let is_overlapped = late.overlapped - peer.overlapped >= share / 2.0;
     let confidence = match lateness.pattern {
-        Pattern::EveryStep | Pattern::Lags | Pattern::Outrun if is_exposed => Likely,
+        Pattern::EveryStep | Pattern::Lags | Pattern::Outrun if is_exposed => {
+            likely_if(!does(Activity::AwaitingInput))
+        }
         Pattern::EveryStep if !is_overlapped => Possible,
         Pattern::Last => Possible,
         Pattern::Pauses | Pattern::Behind if is_loading => Likely,
@@ -59,14 +62,21 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
 
     let (name, other) = (view.who[late.index].short(), view.who[peer.index].short());
     let (time, are_several) = (words::seconds(late.duration()), lateness.late.len() > 1);
-    let cost = match (lateness.has_ended, are_several) {
-        (true, _) => format!("kept the others waiting for {} of {time}", percent(share)),
-        (_, true) => format!("keep the others waiting for {} of the time", percent(share)),
-        (_, false) => format!(
-            "keeps the others waiting for {} of the time",
-            percent(share)
-        ),
+    let verb = match (lateness.has_ended, are_several) {
+        (true, _) => "kept",
+        (_, true) => "keep",
+        (_, false) => "keeps",
     };
+    let cost = format!(
+        "{verb} the others waiting for {}{} of {}",
+        if is_exposed { "" } else { "up to " },
+        percent(share),
+        if lateness.has_ended {
+            &time
+        } else {
+            "the time"
+        }
+    );
     let (own, usual) = (percent(late.waiting), percent(peer.waiting));
     let each = share * late.duration().as_secs_f64() / lateness.steps.max(1.0) * 1e3;
     let measured = match lateness.pattern {
@@ -115,16 +125,17 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
             .because(compared("has its cgroup throttled", own, usual))
             .fix("its CPU is throttled by a cgroup quota: raise cpu.max, the container's --cpus or the pod's limits.cpu")
             .action(Action::Fix)
-            .settle(format!("grep throttled /sys/fs/cgroup$(sed -n 's/^0:://p' /proc/{pid}/cgroup)/cpu.stat    # on {host}")),
+            .settle(format!("cat /proc/{pid}/cgroup    # on {host}; then see nr_throttled in that group's cpu.stat")),
         Some(Cause::Starved(own, usual)) => diagnosis
             .because(compared("is ready to run but gets no CPU", own, usual))
             .fix("it is starved of CPU: give it cores of its own, or stop what shares them")
             .settle(format!("taskset -cp {pid}; ps -eo psr,pcpu,pid,comm --sort=-pcpu | head    # on {host}")),
-        Some(Cause::Code { place, is_loading, shares: (own, usual) }) => diagnosis
+        Some(Cause::Code { place, activity, shares: (own, usual) }) => diagnosis
             .because(compared(&format!("was sampled in {place}"), own, usual))
-            .fix(match is_loading {
-                true => format!("it waits for data, in {place}: give its DataLoader more workers, or faster storage"),
-                false => format!("it spends the time in {place}: speed that up, or share it among the ranks"),
+            .fix(match activity {
+                Activity::AwaitingInput => format!("it waits for input, in {place}: speed up what feeds it, unless the job is merely idle"),
+                Activity::Loading => format!("it waits for data, in {place}: give its DataLoader more workers, or faster storage"),
+                Activity::Working => format!("it spends the time in {place}: speed that up, or share it among the ranks"),
             })
             .action(if confidence == Likely { Action::Fix } else { Action::Investigate }),
         None => diagnosis
@@ -138,9 +149,15 @@ fn note(view: &JobView) -> Option<String> {
     let note = |lateness: &Lateness| {
         let (who, share) = (late_ones(view, lateness), percent(lateness.share));
         Some(match (lateness.pattern, lateness.late.len()) {
-            (Pattern::Pauses, _) | (Pattern::Moving, 1) => format!(
-                "the others wait for {who} for {share} of the time, but only in some steps, as for a checkpoint or an evaluation"
-            ),
+            (Pattern::Pauses, _) | (Pattern::Moving, 1) => {
+                let place = match cause::of(view, lateness) {
+                    Some(Cause::Code { place, .. }) => format!("; it is then in {place}"),
+                    _ => String::new(),
+                };
+                format!(
+                    "the others wait for {who} for {share} of the time, but only in some steps, as for a checkpoint or an evaluation{place}"
+                )
+            }
             (Pattern::Moving, _) => format!(
                 "the work is uneven: for {share} of the time the ranks wait for whichever is last, and that changes"
             ),

@@ -282,6 +282,54 @@ fn a_stage_is_compared_only_with_the_same_stage_of_other_replicas() {
 }
 
 #[test]
+fn a_gather_or_a_ring_of_sends_makes_no_pipeline() {
+    let to_root: &[_] = &[(1, 0), (2, 0)];
+    for (sends, every) in [
+        (to_root, 1),
+        (&[(1, 0)], 100),
+        (&[(0, 1), (1, 2), (2, 0)], 1),
+    ] {
+        let mut job = Job::new(3);
+        for step in 0..60 {
+            for (from, to) in sends.iter().filter(|_| step % every == 0) {
+                job.enqueue(*from, "ncclSend", "0xa", 1024, *to);
+                job.enqueue(*to, "ncclRecv", "0xa", 1024, *from);
+            }
+            job.steps(1, late(2, 80));
+        }
+        names(job.report(), &[2], Likely);
+    }
+}
+
+#[test]
+fn stages_that_hand_over_by_broadcasts_are_a_pipeline() {
+    let mut job = Job::on(2, true);
+    job.join("0xb", &[0, 1]);
+    for _ in 0..60 {
+        (0..2).for_each(|rank| job.enqueue(rank, "ncclBroadcast", "0xb", 1024, 0));
+        job.steps(1, late(1, 80));
+    }
+    is_healthy(&job.report(), None);
+}
+
+#[test]
+fn a_rank_that_waits_for_requests_is_only_a_suspect() {
+    let (mut job, queue) = (Job::new(2), "/usr/lib/python3.12/threading.py");
+    job.steps(100, late(0, 80));
+    let report = job
+        .profile(0, sampled(75, queue))
+        .profile(1, sampled(0, queue))
+        .report();
+    assert!(names(report, &[0], Possible).advice.contains("merely idle"));
+}
+
+#[test]
+fn a_rank_that_is_late_in_every_third_step_is_named() {
+    let third = |rank, step| if (rank, step % 3) == (1, 0) { 200 } else { 20 };
+    names(Job::new(3).steps(90, third).report(), &[1], Likely);
+}
+
+#[test]
 fn a_rank_that_waits_for_the_slow_one_in_another_communicator_is_not_named() {
     let mut job = Job::new(4);
     let grid = [

@@ -31,6 +31,9 @@ const PERIOD: Duration = Duration::from_secs(2);
 /// `ONE_PART_IN` of a core.
 const INTERVAL: Duration = Duration::from_millis(100);
 const ONE_PART_IN: u32 = 400;
+/// A rank that is new is sampled this many times as often for a while, so that a short trace has enough.
+const AT_FIRST: u32 = 4;
+const FIRST: Duration = Duration::from_secs(6);
 const MAX_STACKS: usize = 8;
 
 /// Its thread may hang in a read, which then costs only the samples.
@@ -43,6 +46,7 @@ pub struct Profiler {
 struct Sampled {
     task: Task,
     python: Option<Follower>,
+    began: Instant,
     since: (Instant, Usage),
     stacks: HashMap<Vec<PythonFrame>, u32>,
 }
@@ -98,6 +102,8 @@ fn run(wishes: &Receiver<Vec<(u32, u32)>>, profiles: &Sender<Profile>) {
             let _ = profiles.send(profile);
         }
         let mean = (cpu_time().saturating_sub(before) * ONE_PART_IN).clamp(INTERVAL, PERIOD);
+        let is_early = all.values().any(|it| it.began.elapsed() < FIRST);
+        let mean = mean / if is_early { AT_FIRST } else { 1 };
         // At fixed intervals the samples could keep step with the job, and always meet the same line.
         let jitter = (random.hash_one(round) % 1000) as f64 / 1000.0;
         pause = match all.is_empty() {
@@ -124,6 +130,7 @@ impl Sampled {
         Self {
             task,
             python: space.and_then(|space| Follower::of(&space, task.inner_id())),
+            began: Instant::now(),
             since: (Instant::now(), usage(task)),
             stacks: HashMap::new(),
         }
@@ -144,7 +151,8 @@ impl Sampled {
     }
 
     fn finish_period(&mut self) -> Option<Profile> {
-        let duration = Some(self.since.0.elapsed()).filter(|it| *it >= PERIOD)?;
+        let period = PERIOD / if self.began.elapsed() < FIRST { 2 } else { 1 };
+        let duration = Some(self.since.0.elapsed()).filter(|it| *it >= period)?;
         let now = usage(self.task);
         let (_, before) = mem::replace(&mut self.since, (Instant::now(), now));
         let [running_ns, runnable_ns, throttled_ns] =

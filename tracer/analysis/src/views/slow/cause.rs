@@ -13,6 +13,13 @@ use crate::{
 
 /// Shares of fewer samples are chance.
 const MIN_SAMPLES: u32 = 10;
+const INPUT: [&str; 5] = [
+    "/threading.py",
+    "/queue.py",
+    "/selectors.py",
+    "/socket.py",
+    "/connection.py",
+];
 
 /// Each with the share of the time that it takes on the late rank, and on a typical peer.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,9 +29,28 @@ pub enum Cause {
     Starved(f64, f64),
     Code {
         place: String,
-        is_loading: bool,
+        activity: Activity,
         shares: (f64, f64),
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Activity {
+    Working,
+    /// In PyTorch's DataLoader.
+    Loading,
+    /// For a queue, a socket or another thread, as a server does that has no requests.
+    AwaitingInput,
+}
+
+fn activity(stack: &SampledStack) -> Activity {
+    let nearest = stack.python.first().map_or("", |it| &it.file);
+    let is_for_input = |name: &&str| nearest.ends_with(name) && python::is_standard(nearest);
+    match () {
+        _ if python::data_loader_frame(&stack.python).is_some() => Activity::Loading,
+        _ if INPUT.iter().any(is_for_input) || nearest.contains("/zmq/") => Activity::AwaitingInput,
+        _ => Activity::Working,
+    }
 }
 
 fn place(stack: &SampledStack) -> Option<String> {
@@ -32,14 +58,13 @@ fn place(stack: &SampledStack) -> Option<String> {
     Some(frames::function(stack.python.get(own)?))
 }
 
-/// The share of the samples at each place, and whether that is in a data loader.
-fn places(profile: &Profile) -> BTreeMap<(String, bool), f64> {
+/// The share of the samples at each place, with what it did there.
+fn places(profile: &Profile) -> BTreeMap<(String, Activity), f64> {
     let mut all = BTreeMap::new();
     for stack in &profile.stacks {
-        let is_loading = python::data_loader_frame(&stack.python).is_some();
         let share = f64::from(stack.count) / f64::from(profile.samples.max(stack.count).max(1));
         if let Some(place) = place(stack) {
-            *all.entry((place, is_loading)).or_default() += share;
+            *all.entry((place, activity(stack))).or_default() += share;
         }
     }
     all
@@ -103,13 +128,13 @@ pub fn of(view: &JobView, lateness: &Lateness) -> Option<Cause> {
         (place, shares)
     });
     let more = |(own, usual): (f64, f64)| own - usual;
-    let ((place, is_loading), shares) = both.max_by(|a, b| more(a.1).total_cmp(&more(b.1)))?;
+    let ((place, activity), shares) = both.max_by(|a, b| more(a.1).total_cmp(&more(b.1)))?;
     // Twice the standard error of the difference between the two shares.
     let variance = |share: f64, of: &Profile| share * (1.0 - share) / f64::from(of.samples);
     let noise = 2.0 * (variance(shares.0, &own) + variance(shares.1, &usual)).sqrt();
     (more(shares) >= noise.max(lateness.share / 3.0)).then_some(Cause::Code {
         place,
-        is_loading,
+        activity,
         shares,
     })
 }

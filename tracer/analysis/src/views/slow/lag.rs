@@ -62,6 +62,9 @@ fn lagging(view: &JobView, own: &Peer, local: &[&Peer]) -> Option<Lateness> {
     let is_enough = lost >= MIN_LOST
         && (MIN_SHARE..1.0).contains(&share)
         && late.waiting >= share
+        && others
+            .iter()
+            .all(|it| (0.9..1.1).contains(&(it.operations / late.operations)))
         && typical.waiting - late.waiting < share / 2.0;
     is_enough.then(|| Lateness {
         pattern: Pattern::Lags,

@@ -106,16 +106,21 @@ pub fn find(peers: &[Peer]) -> Option<Lateness> {
     let recent = RECENT.iter().filter(|it| **it * 2 < end.since(start));
     let starts = recent.map(|it| Time(end.0 - it.as_nanos() as u64));
     let found = [start].into_iter().chain(starts).filter_map(|start| {
-        let by_steps = Slices::cut(peers, start, end, STEPS);
+        // Waits compare only if all ranks make them. Often rank 0 alone reads the loss.
+        let steps = || peers.iter().map(|it| it.grew(start, end, STEPS));
+        let (fewest, most) = (
+            steps().fold(f64::MAX, f64::min),
+            steps().fold(0.0, f64::max),
+        );
+        let is_alike = fewest >= most / 2.0;
+        let by_steps = Slices::cut(peers, start, end, STEPS).filter(|_| is_alike);
         let blocked = by_steps.and_then(|it| {
             let regular = it.lateness(Pattern::EveryStep, USUAL);
             regular.or_else(|| it.lateness(Pattern::Pauses, WAITING))
         });
         blocked.or_else(|| {
-            let steps = peers.iter().map(|it| it.grew(start, end, STEPS));
-            let slices = Slices::cut(peers, start, end, OPERATIONS);
-            (slices.filter(|_| steps.fold(0.0, f64::max) < 2.0 * MIN_SLICES as f64))?
-                .lateness(Pattern::Behind, QUEUED)
+            (!is_alike || most < 2.0 * MIN_SLICES as f64).then_some(())?;
+            Slices::cut(peers, start, end, OPERATIONS)?.lateness(Pattern::Behind, QUEUED)
         })
     });
     found.min_by_key(|it| (it.has_ended, it.pattern))
@@ -279,7 +284,10 @@ impl<'a> Slices<'a> {
         let edges = self.edges[slices.start..=slices.end].array_windows();
         if pattern == Pattern::Behind && edges.filter(is_outrun).count() * 4 >= slices.len() * 3 {
             let waited = other.grew(from, to, WAITING) - own.grew(from, to, WAITING);
-            (pattern, share) = (Pattern::Outrun, (waited / length).max(1.0 - ratio));
+            (pattern, share) = (
+                Pattern::Outrun,
+                (waited / length).max(1.0 - ratio).min(share),
+            );
         }
         let is_enough = share >= MIN_SHARE && share * length >= MIN_LOST_IN_STEP * steps;
         (is_alike && (is_enough || pattern == Pattern::Moving)).then(|| Lateness {

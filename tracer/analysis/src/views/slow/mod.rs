@@ -7,6 +7,7 @@ pub mod cause;
 mod lag;
 mod lateness;
 mod peers;
+mod pipelines;
 
 use std::{cmp::Reverse, collections::HashSet};
 

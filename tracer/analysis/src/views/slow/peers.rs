@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use super::pipelines::Pipelines;
 use crate::{
     model::{
         graphs,
@@ -17,7 +18,7 @@ use crate::{
 };
 
 /// Fewer tell nothing of a habit.
-const MIN_OPERATIONS: u64 = 8;
+pub const MIN_OPERATIONS: u64 = 8;
 
 /// A rank, with its marks in the time of the set's first host.
 pub struct Peer {
@@ -48,7 +49,10 @@ pub fn of_equals<'v>(view: &'v JobView) -> Vec<&'v Group<'v>> {
     let pipelines = Pipelines::of(groups());
     let is_of_equals = |group: &&Group| {
         let all: BTreeSet<_> = group.members.iter().map(|it| it.index).collect();
-        let apart: BTreeSet<_> = all.iter().map(|index| pipelines.root(*index)).collect();
+        let apart: BTreeSet<_> = all
+            .iter()
+            .map(|index| pipelines.of_process(*index))
+            .collect();
         apart.len() == all.len() && group.members.iter().any(|it| !it.end.tallies.is_empty())
     };
     groups().filter(is_of_equals).collect()
@@ -71,8 +75,9 @@ pub fn comparable(view: &JobView, groups: &[&Group]) -> Vec<Vec<Peer>> {
         is_measured[index]
             && ends.all(|(id, end)| {
                 view.hang.groups.find(*index, *id).is_none()
-                    && !end.tallies.contains_key("send")
-                    && !end.tallies.contains_key("receive")
+                    && end
+                        .lanes()
+                        .all(|lane| lane == Lane::Collectives || end.issued(lane) < MIN_OPERATIONS)
             })
     });
     sets.insert(unmatched.map(|it| it.0).collect(), None);
@@ -96,35 +101,6 @@ pub fn is_measured(view: &JobView, process: &Process) -> bool {
             gap.pid.is_none_or(|pid| pid == process.facts.pid)
                 && hides_waits(gap.kind, gap.call.as_deref())
         })
-}
-
-/// Which processes are joined by sends and receives. Such stages differ by design.
-#[derive(Default)]
-struct Pipelines(HashMap<usize, usize>);
-
-impl Pipelines {
-    fn of<'a>(groups: impl Iterator<Item = &'a Group<'a>>) -> Self {
-        let mut all = Self::default();
-        for group in groups {
-            // An all-to-all is made of sends too, of which one is to the rank itself.
-            let stages = (group.members.iter()).filter(|it| it.end.issued(Lane::To(it.rank)) == 0);
-            for stage in stages {
-                let peers = stage.end.lanes().filter_map(|lane| lane.counterpart(0));
-                for peer in peers.filter_map(|(rank, _)| group.member(rank)) {
-                    let (one, other) = (all.root(stage.index), all.root(peer.index));
-                    if one != other {
-                        all.0.insert(one.max(other), one.min(other));
-                    }
-                }
-            }
-        }
-        all
-    }
-
-    fn root(&self, index: usize) -> usize {
-        let path = std::iter::successors(Some(index), |at| self.0.get(at).copied());
-        path.last().unwrap_or(index)
-    }
 }
 
 fn aligned(view: &JobView, members: &BTreeSet<usize>, group: Option<&Group>) -> Vec<Peer> {
