@@ -56,6 +56,12 @@ pub fn tests() -> Vec<Test> {
         let run = Run::on_one_host(scratch, job.env("TORCH", RELEASES[1].version()))?;
         expect_slow(&run.report, &[2], LOAD_BATCH)
     }));
+    tests.push(Test::new("queued", &old, |scratch| {
+        let mut job = launcher("two-nodes", &["queued"]);
+        job.env("TORCH", RELEASES[0].version());
+        let run = Run::on_two_nodes(scratch, job.env("SCRIPT", source("lab/gpu/pace.py")))?;
+        expect_slow(&run.report, &[1], "its GPU")
+    }));
     for (case, steps, runs) in EVEN {
         let test = |run| {
             let name = format!("run_{run:02}");

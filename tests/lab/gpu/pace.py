@@ -14,6 +14,7 @@ Steps of 20 ms, in which the rank LATE (the last) may take longer. All of them e
   loader      its DataLoader has two workers, which take 160 ms for a batch
   gpu         its GPU takes 20 ms longer for each piece of work
   kernels     the same, and the ranks copy no batch to their GPUs, and so wait only once in a step
+  queued      it launches four times as many kernels of 4 ms before each all-reduce
   starved     the steps compute, and it has the lowest priority beside a busy process
   rotating    in each step another rank takes 80 ms
   shifts      every 15 steps another rank does
@@ -132,6 +133,12 @@ def main() -> None:
             dist.all_reduce(gradient)
             if (CASE, RANK) == ("first-waits", 0):
                 gradient[0].item()
+        elif CASE == "queued":
+            os.environ["STANDIN_SLOW"] = "4000"
+            for _ in range(16 if IS_LATE else 4):
+                gradient.relu_()
+            dist.all_reduce(gradient)
+            gradient[0].item()
         elif CASE == "kernels":
             load_batch(step)
             dist.all_reduce(gradient.relu_())

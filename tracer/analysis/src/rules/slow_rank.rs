@@ -26,6 +26,10 @@ pub static CHECKS: &[Check] = &[
 /// A rank that waits for less of its time than this has hardly any work queued on its GPU.
 const IDLE_GPU: f64 = 0.25;
 
+/// A lag is only the part of a slow GPU's delay that follows the step's last collective. A scheduler
+/// causes short ones too, so these shares of the time make one a suspect, and likely.
+const LAGS: [f64; 2] = [0.03, 0.1];
+
 fn job(view: &JobView) -> Vec<Diagnosis> {
     let all = view.late_ranks().iter();
     all.filter_map(|it| diagnosis(view, it)).collect()
@@ -45,13 +49,23 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
     let cause = cause::of(view, lateness);
     let does = |what| matches!(cause, Some(Cause::Code { activity, .. }) if activity == what);
     let is_loading = does(Activity::Loading);
-    let is_exposed = is_loading
-        || matches!(lateness.pattern, Pattern::Lags | Pattern::Outrun)
-        || late.exposed - peer.exposed >= share / 2.0
-        || late.waiting <= IDLE_GPU.max(share / 2.0);
+    let is_exposed = match lateness.pattern {
+        Pattern::Lags | Pattern::Outrun => true,
+        Pattern::SendsLast => false,
+        _ => {
+            is_loading
+                || late.exposed - peer.exposed >= share / 2.0
+                || late.waiting <= IDLE_GPU.max(share / 2.0)
+        }
+    };
+    let lost = share * late.duration().as_secs_f64();
     let is_overlapped = late.overlapped - peer.overlapped >= share / 2.0;
     let confidence = match lateness.pattern {
-        Pattern::EveryStep | Pattern::Lags | Pattern::Outrun if is_exposed => {
+        Pattern::Lags if share >= LAGS[0] && lost >= 0.25 => {
+            likely_if(share >= LAGS[1] && lost >= 1.0)
+        }
+        Pattern::SendsLast => likely_if(lateness.late.len() == 1),
+        Pattern::EveryStep | Pattern::Outrun if is_exposed => {
             likely_if(!does(Activity::AwaitingInput))
         }
         Pattern::EveryStep if !is_overlapped => Possible,
@@ -69,7 +83,11 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
     };
     let cost = format!(
         "{verb} the others waiting for {}{} of {}",
-        if is_exposed { "" } else { "up to " },
+        match (lateness.pattern, is_exposed) {
+            (Pattern::Lags, _) => "at least ",
+            (_, false) => "up to ",
+            _ => "",
+        },
         percent(share),
         if lateness.has_ended {
             &time
@@ -78,14 +96,17 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
         }
     );
     let (own, usual) = (percent(late.waiting), percent(peer.waiting));
-    let each = share * late.duration().as_secs_f64() / lateness.steps.max(1.0) * 1e3;
+    let each = lost / lateness.steps.max(1.0) * 1e3;
     let measured = match lateness.pattern {
         Pattern::Last => format!(
             "over {time}, {name} was the last of its host to enqueue a collective {:.0} times, by {each:.1} ms; the ranks' waits were not all seen",
             lateness.steps,
         ),
+        Pattern::SendsLast => format!(
+            "over {time}, the GPU of {name} began to send its part of a collective {each:.1} ms after the others on average"
+        ),
         Pattern::Lags => format!(
-            "over {time}, {name} came out of its waits {each:.1} ms after the other ranks of its host, {:.0} times; the cost may be greater",
+            "over {time}, {name} came out of its waits {each:.1} ms after the other ranks of its host, {:.0} times",
             lateness.steps,
         ),
         Pattern::Outrun | Pattern::Behind => format!(
@@ -100,7 +121,7 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
         .says(confidence, format!("{} {cost}", late_ones(view, lateness)))
         .because(measured)
         .and((!is_exposed).then(|| {
-            "its GPU may still have had work queued while it was late, and then the delay costs less".into()
+            "the GPUs may have had other work meanwhile, and then the delay costs less".into()
         }))
         .seen_in(late.index)
         .level(CausalLevel::Silent);
@@ -120,7 +141,7 @@ fn diagnosis(view: &JobView, lateness: &Lateness) -> Option<Diagnosis> {
     };
     Some(match cause {
         Some(Cause::Gpu(own, usual)) => slow_gpu(diagnosis).because(compared("waits for work on its own GPU", own, usual)),
-        None if lateness.pattern == Pattern::Lags => slow_gpu(diagnosis),
+        None if lateness.pattern.is_of_gpu() => slow_gpu(diagnosis),
         Some(Cause::Throttled(own, usual)) => diagnosis
             .because(compared("has its cgroup throttled", own, usual))
             .fix("its CPU is throttled by a cgroup quota: raise cpu.max, the container's --cpus or the pod's limits.cpu")
@@ -160,6 +181,9 @@ fn note(view: &JobView) -> Option<String> {
             }
             (Pattern::Moving, _) => format!(
                 "the work is uneven: for {share} of the time the ranks wait for whichever is last, and that changes"
+            ),
+            (Pattern::Lags, _) => format!(
+                "the others of its host wait for {who} to finish each step, for {share} of the time; kernels are not timed, so its GPU may be slower than that shows"
             ),
             (Pattern::Behind, _) => format!(
                 "the others have more collectives queued than {who}, which may be holding them up; the ranks seldom wait, so the cost is not known"

@@ -376,6 +376,47 @@ fn a_gpu_that_finishes_each_step_later_is_named() {
 }
 
 #[test]
+fn a_short_lag_is_a_suspect_or_a_note() {
+    let lagging = |millis| {
+        let mut job = Job::on(3, true);
+        job.tail[2] = millis;
+        job.steps(100, |_, _| 100).report()
+    };
+    names(lagging(6), &[2], Possible);
+    is_healthy(&lagging(2), Some("kernels are not timed"));
+}
+
+#[test]
+fn a_gpu_that_is_the_last_to_send_is_named_although_all_ranks_wait_alike() {
+    let run = |gpu: &dyn Fn(usize, usize) -> u64| {
+        let mut job = Job::new(3);
+        for step in 0..60 {
+            job.work(|_| 5);
+            let end = job.begin("0xa", &[0, 1, 2], 1 << 20) + 90;
+            for rank in 0..3 {
+                let span = json!({"comm": "0xa", "id": "0x77", "rank": rank, "size": 3, "operation": step, "call": "ncclAllReduce",
+                    "is_ring": true, "first_sent_ns": gpu(rank, step) * MS, "duration_ns": 92 * MS});
+                let time = job.time(rank);
+                job.scripts[rank]
+                    .fact("proxy_span", span)
+                    .set("/time", time);
+                job.wait(rank, end);
+            }
+        }
+        job.report()
+    };
+    let finding = names(run(&late(1, 90)), &[1], Likely);
+    assert!(
+        finding.cause.ends_with("for up to 71% of the time"),
+        "{finding:#?}"
+    );
+    is_silent(
+        run(&|rank, step| if step % 3 == rank { 90 } else { 20 }),
+        "slow-rank",
+    );
+}
+
+#[test]
 fn the_samples_say_where_the_time_goes() {
     let cpu = |running: u64, runnable: u64, throttled: u64| json!({"running_ns": running * MS, "runnable_ns": runnable * MS, "throttled_ns": throttled * MS});
     let at = |count| sampled(count, "/job/lib.py");

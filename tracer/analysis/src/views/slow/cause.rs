@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::lateness::{Lateness, Pattern, Stretch};
+use super::lateness::{Lateness, Stretch};
 use crate::{
     trace::{
         profile::{Profile, SampledStack},
@@ -119,7 +119,7 @@ pub fn of(view: &JobView, lateness: &Lateness) -> Option<Cause> {
     {
         return Some(Cause::Starved(own, usual));
     }
-    if lateness.pattern == Pattern::Lags || own.samples.min(usual.samples) < MIN_SAMPLES {
+    if lateness.pattern.is_of_gpu() || own.samples.min(usual.samples) < MIN_SAMPLES {
         return None;
     }
     let of_peer = places(&usual);

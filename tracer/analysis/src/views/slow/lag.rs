@@ -4,13 +4,14 @@
 use std::collections::BTreeMap;
 
 use super::{
-    lateness::{Lateness, MIN_LOST, Pattern, Stretch, WAITING, middle},
+    lateness::{Lateness, Pattern, Stretch, WAITING, middle},
     peers::Peer,
 };
 use crate::{model::pace::Pace, views::JobView};
 
-/// A scheduler causes short lags too, so one must be this share of a step, in this share of the steps.
-const MIN_SHARE: f64 = 0.1;
+/// A lag counts if it is this many seconds and this share of a step, in this share of the steps.
+const MIN_LAG: f64 = 0.001;
+const MIN_SHARE: f64 = 0.01;
 const ALWAYS: f64 = 0.9;
 const MIN_STEPS: usize = 12;
 
@@ -52,20 +53,20 @@ fn lagging(view: &JobView, own: &Peer, local: &[&Peer]) -> Option<Lateness> {
         return None;
     }
     let (from, to) = (steps.front()?.0, steps.back()?.1);
-    let lost = middle(&lags).1 * steps.len() as f64;
-    let share = lost / to.since(from).as_secs_f64();
+    let lag = middle(&lags).1;
+    let share = lag * steps.len() as f64 / to.since(from).as_secs_f64();
     let stretch = |it: &Peer| Stretch::of(it, own.common_time(from), own.common_time(to), WAITING);
     let (late, others) = (stretch(own), Vec::from_iter(others().map(|it| stretch(it))));
     let waits: Vec<_> = others.iter().map(|it| it.waiting).collect();
     let typical = others[middle(&waits).0].clone();
     // A rank that waits less than the others is found by that.
-    let is_enough = lost >= MIN_LOST
+    let is_enough = lag >= MIN_LAG
         && (MIN_SHARE..1.0).contains(&share)
         && late.waiting >= share
         && others
             .iter()
             .all(|it| (0.9..1.1).contains(&(it.operations / late.operations)))
-        && typical.waiting - late.waiting < share / 2.0;
+        && typical.waiting - late.waiting < (share / 2.0).max(MIN_SHARE);
     is_enough.then(|| Lateness {
         pattern: Pattern::Lags,
         late: vec![late],

@@ -24,6 +24,8 @@ const RECENT: [Duration; 2] = [Duration::from_secs(600), Duration::from_secs(60)
 pub enum Pattern {
     /// Its peers are blocked for longer than it is, in most steps.
     EveryStep,
+    /// Its CPU is on time, but its GPU is the last to send its data over the network.
+    SendsLast,
     /// It waits as long as they do, but its waits end later, and so each of its steps begins later.
     Lags,
     /// No waits were seen, but it is the last of its host to enqueue, and the others never get ahead.
@@ -36,6 +38,12 @@ pub enum Pattern {
     Behind,
     /// It is now one rank and now another.
     Moving,
+}
+
+impl Pattern {
+    pub fn is_of_gpu(self) -> bool {
+        matches!(self, Self::SendsLast | Self::Lags)
+    }
 }
 
 /// A rank during the stretch in which somebody was late. Its shares are of that time.

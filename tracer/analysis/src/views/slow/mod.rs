@@ -8,6 +8,7 @@ mod lag;
 mod lateness;
 mod peers;
 mod pipelines;
+mod sends;
 
 use std::{cmp::Reverse, collections::HashSet};
 
@@ -23,6 +24,13 @@ pub fn late_ranks(view: &JobView) -> Vec<Lateness> {
     for peers in &peers::comparable(view, &groups) {
         found.extend(lateness::find(peers));
         found.extend(lag::find(view, peers));
+    }
+    // A send also waits for its receiver's CPU, so it tells of the GPU only where no CPU is late.
+    if found
+        .iter()
+        .all(|it| !matches!(it.pattern, Pattern::EveryStep | Pattern::Outrun))
+    {
+        found.extend(groups.iter().filter_map(|it| sends::find(it)));
     }
     found.sort_by_key(|it| (it.pattern, Reverse(it.compared)));
     let (mut all, mut named) = (Vec::<Lateness>::new(), HashSet::new());
