@@ -36,6 +36,8 @@ pub struct Mark {
     pub operations: u64,
     /// Blocked in NCCL, or for its GPU with such operations before it.
     pub waiting: Duration,
+    /// The same, with each group of them counted once.
+    pub(crate) launches: u64,
     /// A step is a wait for the bulk of the data, with the waits for small things before it.
     pub(crate) steps: u64,
     /// The same as `waiting`, but no more for any step than is usual, so without checkpoints.
@@ -227,6 +229,7 @@ impl Pace {
             self.launchers.truncate(MAX_THREADS);
         }
         self.total.operations = operations;
+        self.total.launches += 1;
         self.enqueued = call.time;
         self.replays |= call.family() == Family::Cuda;
         self.launched = self.launched.max(call.end());

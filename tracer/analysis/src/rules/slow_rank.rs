@@ -25,6 +25,8 @@ pub static CHECKS: &[Check] = &[
 
 /// A rank that waits for less of its time than this has hardly any work queued on its GPU.
 const IDLE_GPU: f64 = 0.25;
+/// If all wait for this share of it, the report says what could hide there.
+const MOSTLY: f64 = 0.5;
 
 /// A lag is only the part of a slow GPU's delay that follows the step's last collective. A scheduler
 /// causes short ones too, so these shares of the time make one a suspect, and likely.
@@ -198,7 +200,7 @@ fn note(view: &JobView) -> Option<String> {
     all.find_map(|it| note(it).filter(|_| diagnosis(view, it).is_none()))
 }
 
-/// Waiting for a GPU and waiting for a peer look alike, until the peer is seen too.
+/// Waiting for a GPU and waiting for a peer look alike, unless the peer is seen to be late.
 fn uncompared(view: &JobView) -> Option<String> {
     let shares = view.ranks().filter_map(|(_, process)| {
         let share = process.work.pace.share_waiting()?;
@@ -213,10 +215,18 @@ fn uncompared(view: &JobView) -> Option<String> {
     let (shares, sizes): (Vec<_>, Vec<_>) = shares.unzip();
     let missing = (*sizes.iter().max()? as usize).saturating_sub(view.ranks().count());
     let least = shares.into_iter().reduce(f64::min)?;
-    (missing > 0 && least >= IDLE_GPU).then(|| {
-        format!(
-            "the traced ranks wait for their GPUs or their peers for at least {} of the time; a slow rank may be among the {missing} that were not traced",
-            percent(least)
-        )
+    let mut ends = view
+        .ranks()
+        .flat_map(|it| it.1.work.communicators.all.values());
+    let unseen = match missing {
+        1.. => format!("a slow rank may be among the {missing} that were not traced"),
+        _ if sizes.len() < 2 || ends.any(|it| it.spans.samples.iter().any(|it| it.is_ring)) => {
+            return None;
+        }
+        _ => "kernels are not timed, so a GPU that is slower than the others may not show".into(),
+    };
+    (least >= MOSTLY).then(|| {
+        let share = percent(least);
+        format!("the ranks wait for their GPUs or their peers for at least {share} of the time; {unseen}")
     })
 }

@@ -291,10 +291,12 @@ fn a_gather_or_a_ring_of_sends_makes_no_pipeline() {
     ] {
         let mut job = Job::new(3);
         for step in 0..60 {
+            (0..3).for_each(|rank| job.call(rank, "ncclGroupStart", json!({}), 0));
             for (from, to) in sends.iter().filter(|_| step % every == 0) {
                 job.enqueue(*from, "ncclSend", "0xa", 1024, *to);
                 job.enqueue(*to, "ncclRecv", "0xa", 1024, *from);
             }
+            (0..3).for_each(|rank| job.call(rank, "ncclGroupEnd", json!({}), 0));
             job.steps(1, late(2, 80));
         }
         names(job.report(), &[2], Likely);
@@ -363,7 +365,7 @@ fn bound_by_gpus(is_before_the_collective: bool) -> Report {
 
 #[test]
 fn a_late_cpu_whose_gpu_has_work_queued_is_not_blamed_with_confidence() {
-    is_healthy(&bound_by_gpus(false), None);
+    is_healthy(&bound_by_gpus(false), Some("may not show"));
     names(bound_by_gpus(true), &[1], Possible);
 }
 

@@ -96,7 +96,9 @@ impl Stretch<'_> {
     pub fn rank(&self, rank: &RankNow) -> RankRow {
         let length = self.now.since(self.since);
         let before = self.before.get(&rank.pid).copied().unwrap_or_default();
-        let has_figures = rank.exit.is_none() && length >= SHORTEST;
+        // The last interval is whatever was left over, and may hold no step.
+        let shortest = if self.is_final { NOTICEABLE } else { SHORTEST };
+        let has_figures = rank.exit.is_none() && length >= shortest;
         let rate = rank.operations.saturating_sub(before.operations) as f64 / length.as_secs_f64();
         let share = rank
             .waiting

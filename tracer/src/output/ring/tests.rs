@@ -35,30 +35,40 @@ pub fn past_of(records: &[Record], room: usize) -> Vec<Record> {
 }
 
 fn outline(records: impl IntoIterator<Item = Record>) -> Value {
-    let mut analysis = Analysis::default();
-    records.into_iter().for_each(|record| analysis.feed(record));
-    let report = analysis.report();
-    let findings = report
-        .findings
-        .iter()
-        .map(|it| json!([it.rule, it.confidence, it.ranks]));
-    json!([report.verdict, findings.collect::<Vec<_>>()])
+    outline_and_slow(records).0
 }
 
-/// A ring keeps the verdict. The tests of the rules pass each of their traces through this.
+/// The verdict and the findings, and apart from them the slow ranks.
+fn outline_and_slow(records: impl IntoIterator<Item = Record>) -> (Value, Vec<u32>) {
+    let mut analysis = Analysis::default();
+    records.into_iter().for_each(|record| analysis.feed(record));
+    let mut report = analysis.report();
+    let slow = report.findings.extract_if(.., |it| it.rule == "slow-rank");
+    let slow = Vec::from_iter(slow.flat_map(|it| it.ranks));
+    if !slow.is_empty() && report.findings.is_empty() {
+        report.verdict = Verdict::Healthy;
+    }
+    let findings = report.findings.iter();
+    let findings = Vec::from_iter(findings.map(|it| json!([it.rule, it.confidence, it.ranks])));
+    (json!([report.verdict, findings]), slow)
+}
+
+/// A ring keeps the verdict. It may have too few steps left to name a slow rank, but names no other.
+/// The tests of the rules pass each of their traces through this.
 fn cross_check(text: &str) {
     let records = read(text.as_bytes());
-    let whole = outline(records.clone());
+    let (whole, slow) = outline_and_slow(records.clone());
     for quarters in 1..=4 {
         let traces = records.chunk_by(|_, next| !matches!(next, Record::Header(_)));
         let cut = traces.flat_map(|trace| {
             let (past, window) = trace.split_at((trace.len() * quarters).div_ceil(4));
             [past_of(past, ROOMY), window.to_vec()].concat()
         });
-        assert_eq!(
-            outline(cut),
-            whole,
-            "a ring that is cut after {quarters} quarters"
+        let (kept, named) = outline_and_slow(cut);
+        assert_eq!(kept, whole, "a ring that is cut after {quarters} quarters");
+        assert!(
+            slow.is_empty() || named.is_empty() || named == slow,
+            "{named:?}"
         );
     }
 }

@@ -191,9 +191,9 @@ pub fn rank(
     };
     add("state", rank.state.style(), name_of(rank.state));
     add("where", PLAIN, known(rank.place.clone(), |it| it));
-    rank.stack
-        .iter()
-        .for_each(|it| add("stack", PLAIN, it.clone()));
+    if let Some(stack) = &rank.stack {
+        add("stack", PLAIN, stack.clone());
+    }
     let room = width.saturating_sub(LABEL_WIDTH + 1);
     let figures = [
         ("coll/s", per_second as fn(f64) -> String, 0.0),

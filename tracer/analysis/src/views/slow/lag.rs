@@ -65,7 +65,7 @@ fn lagging(view: &JobView, own: &Peer, local: &[&Peer]) -> Option<Lateness> {
         && late.waiting >= share
         && others
             .iter()
-            .all(|it| (0.9..1.1).contains(&(it.operations / late.operations)))
+            .all(|it| (0.9..1.1).contains(&(it.launches / late.launches)))
         && typical.waiting - late.waiting < (share / 2.0).max(MIN_SHARE);
     is_enough.then(|| Lateness {
         pattern: Pattern::Lags,

@@ -53,7 +53,7 @@ pub struct Stretch {
     /// By its own clock.
     pub from: Time,
     pub to: Time,
-    pub operations: f64,
+    pub launches: f64,
     pub waiting: f64,
     pub on_gpu: f64,
     pub exposed: f64,
@@ -81,7 +81,7 @@ impl Stretch {
             index: peer.index,
             from: peer.own_time(from),
             to: peer.own_time(to),
-            operations: peer.grew(from, to, OPERATIONS),
+            launches: peer.grew(from, to, LAUNCHES),
             waiting: share(waiting),
             on_gpu: share(|it| it.gpu_ns as f64 / 1e9),
             exposed: share(|it| it.exposed_ns as f64 / 1e9),
@@ -99,7 +99,7 @@ pub(super) const WAITING: Total = |it| it.waiting.as_secs_f64();
 const USUAL: Total = |it| it.usual_ns as f64 / 1e9;
 const QUEUED: Total = |it| it.queued_ns as f64 / 1e9;
 const STEPS: Total = |it| it.steps as f64;
-const OPERATIONS: Total = |it| it.operations as f64;
+const LAUNCHES: Total = |it| it.launches as f64;
 
 pub fn find(peers: &[Peer]) -> Option<Lateness> {
     let start = peers
@@ -128,7 +128,7 @@ pub fn find(peers: &[Peer]) -> Option<Lateness> {
         });
         blocked.or_else(|| {
             (!is_alike || most < 2.0 * MIN_SLICES as f64).then_some(())?;
-            Slices::cut(peers, start, end, OPERATIONS)?.lateness(Pattern::Behind, QUEUED)
+            Slices::cut(peers, start, end, LAUNCHES)?.lateness(Pattern::Behind, QUEUED)
         })
     });
     found.min_by_key(|it| (it.has_ended, it.pattern))
@@ -283,10 +283,10 @@ impl<'a> Slices<'a> {
         let (mut pattern, mut share) = (pattern, typical.waiting - all[first].waiting);
         let steps = own.grew(from, to, STEPS);
         // Ranks that enqueue different amounts have different work, unless the others run ahead.
-        let ratio = all[first].operations / typical.operations;
+        let ratio = all[first].launches / typical.launches;
         let is_alike = pattern == Pattern::Behind || (0.75..1.34).contains(&ratio);
         let is_outrun = |[from, to]: &&[Time; 2]| {
-            other.grew(*from, *to, OPERATIONS) >= 1.1 * own.grew(*from, *to, OPERATIONS)
+            other.grew(*from, *to, LAUNCHES) >= 1.1 * own.grew(*from, *to, LAUNCHES)
                 || other.grew(*from, *to, WAITING) >= seconds(*from, *to) / 2.0
         };
         let edges = self.edges[slices.start..=slices.end].array_windows();

@@ -50,17 +50,17 @@ pub fn find(group: &Group) -> Option<Lateness> {
             index: member.index,
             from: collectives.next()?.time,
             to: member.process.work.pace.total().time,
-            operations: collectives.count() as f64,
+            launches: collectives.count() as f64,
             ..Stretch::default()
         })
     };
     let first = stretch(place)?;
-    let lost = excess / of as f64 * first.operations;
+    let lost = excess / of as f64 * first.launches;
     let share = (lost / first.duration().as_secs_f64()).min(1.0);
     let rest = late.iter().filter(|it| it.0 != place);
     (lost >= MIN_LOST && share >= MIN_SHARE).then_some(Lateness {
         pattern: Pattern::SendsLast,
-        steps: first.operations,
+        steps: first.launches,
         late: [first]
             .into_iter()
             .chain(rest.filter_map(|it| stretch(it.0)))
