@@ -31,14 +31,15 @@ import time
 import torch
 import torch.distributed as dist
 from common import CASE, LAST, RANK, RANKS, barrier, expect, filled, join, leave, say
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 STEPS = int(os.environ.get("STEPS", "100"))
 IS_LATE = int(os.environ.get("LATE", LAST)) == RANK
 SIZE = 16384
+AS_SLOW = ("slow", "to-cpu", "polls", "no-wait", "first-waits", "metrics")
 
 
-class Shards(Dataset):
+class Shards:
     def __len__(self) -> int:
         return STEPS
 
@@ -56,7 +57,7 @@ def milliseconds(step: int) -> int:
         "later": IS_LATE and step >= STEPS // 2,
         "rotating": step % RANKS == RANK,
         "shifts": step // 15 % RANKS == RANK,
-    }.get(CASE, IS_LATE and CASE in ("slow", "to-cpu", "polls", "no-wait", "first-waits", "metrics"))
+    }.get(CASE, IS_LATE and CASE in AS_SLOW)
     return 80 if is_slow else 20
 
 

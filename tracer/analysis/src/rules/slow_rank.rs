@@ -193,11 +193,9 @@ fn note(view: &JobView) -> Option<String> {
             _ => return None,
         })
     };
-    if view.late_ranks().is_empty() {
-        return uncompared(view);
-    }
-    let mut all = view.late_ranks().iter();
-    all.find_map(|it| note(it).filter(|_| diagnosis(view, it).is_none()))
+    let all = view.late_ranks().iter();
+    let (named, others): (Vec<_>, Vec<_>) = all.partition(|it| diagnosis(view, it).is_some());
+    (others.into_iter().find_map(note)).or_else(|| uncompared(view).filter(|_| named.is_empty()))
 }
 
 /// Waiting for a GPU and waiting for a peer look alike, unless the peer is seen to be late.
