@@ -1,6 +1,6 @@
 //! What the live views and the exports ask about the speed of each rank.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 pub use crate::model::pace::{Mark, value_at};
 use crate::{
@@ -19,8 +19,8 @@ pub struct RankPace {
     pub pid: u32,
     pub rank: Option<u32>,
     pub is_running: bool,
-    /// Where its latest samples found it most often, as in `` `load_batch` (train.py:22) ``.
-    pub place: Option<String>,
+    /// The share of its samples at each place, such as `` `load_batch` (train.py:22) ``. Empty if they are few.
+    pub places: BTreeMap<String, f64>,
     /// In order of time, and never empty. The last has the totals so far. A wait counts once it has ended.
     pub marks: Vec<Mark>,
 }
@@ -34,7 +34,7 @@ impl Analysis {
             pid: process.facts.pid,
             rank: rank.map(|it| it.rank),
             is_running: process.until().is_none(),
-            place: process.profiles.latest().and_then(cause::commonest),
+            places: cause::shares(&process.profiles),
             marks: process.work.pace.marks(),
         });
         paces.filter(|it| !it.marks.is_empty()).collect()

@@ -167,11 +167,14 @@ fn no_wait_for_a_rank_or_a_gpu_is_counted_whatever_the_clocks() {
     let rotating = Job { work: |rank, step| if u64::from(rank) == step % 4 { 80 } else { 20 }, ..EVEN };
     let behind = Job { gpu: |rank, _| 300 + 50 * u64::from(rank), ..EVEN };
     for job in [EVEN, LATE, rotating, behind] {
-        for (is_rdma, skew) in [(true, 0), (true, 7), (true, 9000), (false, 0), (false, 9000)] {
+        for (is_rdma, skew) in [(true, 0), (true, 7), (true, 9000), (false, 0)] {
             assert_eq!(Job { is_rdma, skew, ..job.clone() }.time(), TRUE);
         }
     }
     assert_eq!(Job { is_attached: true, ..LATE }.time(), TRUE);
+    // Over sockets, only the clocks tell how much of the late rank's data was still on its way.
+    assert_eq!(Job { is_rdma: false, skew: 9000, ..EVEN }.time(), TRUE);
+    assert_eq!(Job { is_rdma: false, skew: 9000, ..LATE }.time().map(|it| it.1), Some(Basis::Span));
 }
 
 #[rustfmt::skip]

@@ -206,9 +206,18 @@ fn explain(runs: [&Run; 2], ranks: &[Both], slow: usize) -> Option<Slowdown> {
         _ => (Cause::OwnWork, busy),
     };
     let processes: Vec<_> = busy.iter().map(|it| it.name.clone()).collect();
-    let place = busy
-        .first()
-        .and_then(|it| it.runs[slow].pace.place.as_ref());
+    let place = busy.first().and_then(|it| {
+        let [before, now] = [&it.runs[fast], &it.runs[slow]];
+        let time =
+            |run: &Steady, place: &str| run.pace.places.get(place).unwrap_or(&0.0) * run.time;
+        // Without samples of the faster run, all of its own work may have been at that place.
+        let earlier = |place: &str| match before.pace.places.is_empty() {
+            true => before.own_work(),
+            false => time(before, place),
+        };
+        let mut places = now.pace.places.keys();
+        places.find(|place| time(now, place) - earlier(place) > lost(it) / 2.0)
+    });
     let place = place
         .map(|it| format!(", mostly in {it}"))
         .unwrap_or_default();

@@ -304,6 +304,19 @@ fn a_gather_or_a_ring_of_sends_makes_no_pipeline() {
 }
 
 #[test]
+fn stages_in_a_circle_are_a_pipeline() {
+    let mut job = Job::new(3);
+    for _ in 0..60 {
+        for rank in 0..3 {
+            job.enqueue(rank, "ncclRecv", "0xa", 1024, (rank + 2) % 3);
+            job.enqueue(rank, "ncclSend", "0xa", 1024, (rank + 1) % 3);
+        }
+        job.steps(1, late(2, 80));
+    }
+    is_healthy(&job.report(), None);
+}
+
+#[test]
 fn stages_that_hand_over_by_broadcasts_are_a_pipeline() {
     let mut job = Job::on(2, true);
     job.join("0xb", &[0, 1]);

@@ -134,7 +134,8 @@ impl Seen<'_> {
             _ if self.is_rdma => Some((self.shortest, basis)),
             _ if !self.has_all_ranks => is_all_reduce.then_some((self.shortest, Basis::Span)),
             Some(duration) if clocks_agree => Some((duration, basis)),
-            _ => (is_all_reduce || is_settled).then_some((self.shortest, basis)),
+            _ if is_settled => Some((self.longest, basis)),
+            _ => is_all_reduce.then_some((self.shortest, Basis::Span)),
         }
     }
 

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use super::lateness::{Lateness, Stretch};
 use crate::{
+    model::profiles::Profiles,
     trace::{
+        Time,
         profile::{Profile, SampledStack},
         python,
     },
@@ -66,6 +68,20 @@ fn places(profile: &Profile) -> BTreeMap<(String, Activity), f64> {
         if let Some(place) = place(stack) {
             *all.entry((place, activity(stack))).or_default() += share;
         }
+    }
+    all
+}
+
+/// Of a whole run, if it has samples enough.
+pub fn shares(profiles: &Profiles) -> BTreeMap<String, f64> {
+    let whole = profiles.between(Time(0), Time(u64::MAX));
+    let mut all = BTreeMap::new();
+    for ((place, _), share) in whole
+        .iter()
+        .filter(|it| it.samples >= MIN_SAMPLES)
+        .flat_map(places)
+    {
+        *all.entry(place).or_default() += share;
     }
     all
 }

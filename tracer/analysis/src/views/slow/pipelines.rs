@@ -46,6 +46,20 @@ fn only_broadcasts(group: &Group) -> bool {
     group.size == Some(2) && group.members.iter().all(is_so)
 }
 
+/// Whether it sends and receives in one group. A stage sends what it has made of what it received.
+fn exchanges(member: &GroupRank) -> bool {
+    let window = &member.end.window;
+    let mut pairs = window.iter().zip(window.iter().skip(1));
+    pairs.any(|(one, next)| {
+        let lanes = (one.lane(), next.lane());
+        one.turn == next.turn
+            && matches!(
+                lanes,
+                (Lane::To(_), Lane::From(_)) | (Lane::From(_), Lane::To(_))
+            )
+    })
+}
+
 impl Pipelines {
     pub fn of<'a>(groups: impl Iterator<Item = &'a Group<'a>>) -> Self {
         let mut all = Self::default();
@@ -57,6 +71,12 @@ impl Pipelines {
                 ends.push(one.index);
             }
             for member in &group.members {
+                ends.extend(
+                    lanes(member)
+                        .next()
+                        .filter(|_| !exchanges(member))
+                        .map(|_| member.index),
+                );
                 for (lane, peer, count) in lanes(member) {
                     let side = usize::from(matches!(lane, Lane::From(_)));
                     counts.entry(member.index).or_default()[side] += count as f64;

@@ -47,7 +47,7 @@ impl Ports {
                 *named.at([host, device, port, name]) += *count as f64;
             }
         }
-        page.many("port_counter_total", ["host", "device", "port", "counter"], "Each counter of errors or congestion that has risen, by its name in sysfs.", &named);
+        page.many("port_events_total", ["host", "device", "port", "counter"], "Each counter of errors or congestion that has risen, by its name in sysfs.", &named);
     }
 }
 
@@ -76,8 +76,8 @@ mod tests {
         let expected = [
             "ibtrace_port_sent_bytes_total{} 4096",
             "ibtrace_port_errors_total{} 3",
-            r#"ibtrace_port_counter_total{,counter="np_cnp_sent"} 50"#,
-            r#"ibtrace_port_counter_total{,counter="packet_seq_err"} 3"#,
+            r#"ibtrace_port_events_total{,counter="np_cnp_sent"} 50"#,
+            r#"ibtrace_port_events_total{,counter="packet_seq_err"} 3"#,
         ];
         assert_eq!(Vec::from_iter(short), expected);
     }
