@@ -19,7 +19,9 @@ pub fn lines(all: &[Bandwidth], most: usize) -> Vec<String> {
                 rate(busbw)
             ),
             (None, None) => {
-                format!("{time} with any wait for other ranks; bandwidth needs a trace of each")
+                format!(
+                    "{time} with any wait for other ranks; bandwidth needs a trace of each, and clocks that agree"
+                )
             }
         };
         format!(

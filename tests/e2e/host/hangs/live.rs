@@ -17,7 +17,7 @@ const SO_FAR: &str = "so far, straggler-rank";
 
 pub fn tests() -> Vec<Test> {
     vec![
-        Test::new("a_slow_step_is_no_finding", NEEDS, slow_step),
+        Test::new("a_slow_step_is_no_hang", NEEDS, slow_step),
         Test::new("a_stall_outlasts_its_tracer", NEEDS, tracer_killed),
         Test::new("a_watchdog_ends_the_job", NEEDS, watchdog),
         Test::new("an_attach_to_a_hung_job", NEEDS, late_attach),
@@ -57,15 +57,23 @@ fn slow_step(scratch: &Scratch) -> Result<()> {
     tracer.send("\n")?;
     let live = tracer.wait()?.expect_code(0)?;
     let trace = job::trace(scratch)?;
-    let last = |kind| trace.of_type(kind).last().cloned().unwrap_or_default();
-    assert_eq!(last("resolved")["reason"], "continued");
-    assert_eq!(last("resolved")["id"], last("finding")["id"]);
+    let first = |kind| trace.of_type(kind).next().cloned().unwrap_or_default();
+    let resolved = trace
+        .of_type("resolved")
+        .last()
+        .cloned()
+        .unwrap_or_default();
+    assert_eq!(resolved["reason"], "continued");
+    assert_eq!(resolved["rule"], "straggler-rank");
+    assert_eq!(first("finding")["effect"], "hang");
     ensure!(stalled_calls(scratch)?.contains(&"cuStreamSynchronize".into()));
     let report = Report::of(scratch, &scratch.path(TRACE))?;
-    // The rank is late for each later step too, which is said only of a job with nothing else amiss.
-    report.expect_verdict("inconclusive")?;
-    ensure!(
-        report.text.contains("kept the others waiting"),
+    // The rank is late for each later step too.
+    let told = report.findings().iter();
+    let told = Vec::from_iter(told.map(|it| (it["rule"].as_str(), it["ranks"][0].as_u64())));
+    assert_eq!(
+        told,
+        [(Some("slow-rank"), Some(ODD.into()))],
         "{}",
         report.text
     );

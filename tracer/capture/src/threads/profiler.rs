@@ -37,9 +37,15 @@ const FIRST: Duration = Duration::from_secs(6);
 const MAX_STACKS: usize = 8;
 
 /// Its thread may hang in a read, which then costs only the samples.
+#[derive(Default)]
 pub struct Profiler {
-    wanted: Sender<Vec<(u32, u32)>>,
     latest: Vec<(u32, u32)>,
+    /// From when a rank is first at work.
+    channels: Option<Channels>,
+}
+
+struct Channels {
+    wanted: Sender<Vec<(u32, u32)>>,
     profiles: Receiver<Profile>,
 }
 
@@ -54,18 +60,11 @@ struct Sampled {
 /// Running, runnable and throttled, in nanoseconds.
 type Usage = [Option<u64>; 3];
 
-impl Default for Profiler {
-    fn default() -> Self {
-        let ((wanted, wishes), (sender, profiles)) = (mpsc::channel(), mpsc::channel());
-        // Without the thread there are no samples, and a finding says so.
-        let _ =
-            (thread::Builder::new().name("profiler".into())).spawn(move || run(&wishes, &sender));
-        Self {
-            wanted,
-            latest: Vec::new(),
-            profiles,
-        }
-    }
+fn start() -> Channels {
+    let ((wanted, wishes), (sender, profiles)) = (mpsc::channel(), mpsc::channel());
+    // Without the thread there are no samples, and a finding says so.
+    let _ = (thread::Builder::new().name("profiler".into())).spawn(move || run(&wishes, &sender));
+    Channels { wanted, profiles }
 }
 
 impl Profiler {
@@ -73,12 +72,12 @@ impl Profiler {
     pub fn sample(&mut self, threads: Vec<(u32, u32)>) -> Vec<Record> {
         if threads != self.latest {
             self.latest.clone_from(&threads);
-            let _ = self.wanted.send(threads);
+            let _ = self.channels.get_or_insert_with(start).wanted.send(threads);
         }
         // A record after a process's exit would be taken for that of another.
         let is_wanted = |it: &Profile| self.latest.iter().any(|(pid, _)| *pid == it.pid);
-        let ready = self.profiles.try_iter().filter(is_wanted);
-        ready.map(Record::Profile).collect()
+        let ready = self.channels.iter().flat_map(|it| it.profiles.try_iter());
+        ready.filter(is_wanted).map(Record::Profile).collect()
     }
 }
 

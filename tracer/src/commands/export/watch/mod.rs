@@ -15,7 +15,7 @@ use std::{
 use crate::{
     analysis::Report,
     host::clock,
-    trace::{Confidence, Finding, Record, Resolution, Resolved, Status, Who},
+    trace::{Confidence, Effect, Finding, Record, Resolution, Resolved, Status, Who},
 };
 
 /// The least time between two reports, and the most of the tracer's time that they may take.
@@ -192,7 +192,12 @@ impl Watch {
         let mut held = Vec::new();
         for old in gone.into_iter().filter(Known::is_open) {
             let its = involved(&old.latest);
-            let is_heir = |new: &&Known| its.is_empty() || !involved(&new.latest).is_disjoint(&its);
+            // A job that is merely slow has gone on.
+            let is_slow = |it: &Known| it.latest.effect == Effect::Slowdown;
+            let is_heir = |new: &&Known| {
+                (its.is_empty() || !involved(&new.latest).is_disjoint(&its))
+                    && (is_slow(&old) || !is_slow(new))
+            };
             let heirs = || self.known.iter().filter(is_heir);
             let is_forgotten = !its.is_empty() && !its.iter().any(|key| exits.contains_key(key));
             match heirs().find(|new| new.sent.is_some()) {

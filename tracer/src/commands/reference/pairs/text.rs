@@ -30,7 +30,7 @@ pub fn render(report: &Report, painter: Painter) -> String {
         (Some(first), _) => Some(&first.advice[..]),
         (None, Verdict::Healthy) => None,
         (None, _) if report.hosts == 1 => Some(
-            "run it on two hosts or more, as with `srun -N 2`; `ibtrace check` tests one alone",
+            "run it on two hosts or more, as with `srun -N 2`; if you did, check --address and the firewall. `ibtrace check` tests one host alone",
         ),
         (None, _) => Some("investigate what was not tested, and run it again"),
     };
