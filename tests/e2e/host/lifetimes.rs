@@ -60,10 +60,12 @@ fn leaderless(scratch: &Scratch, before_attach: bool) -> Result<()> {
 /// Runs a script in a new pid namespace, where `as_5000 STEP...` runs `./caller` with that pid.
 fn in_pid_namespace(scratch: &Scratch, script: &str) -> Result<Trace> {
     job::build(scratch)?;
-    // A new thread of the tracer may take the pid first.
+    // A new thread of the tracer may take the pid first. Each process that ends makes it start more,
+    // so the shell waits for that one without a process.
     let as_5000 = r#"
         echo 4999 > /proc/sys/kernel/ns_last_pid
         until sh -c '[ $$ = 5000 ] && exec ./caller "load ./libstandin.so" "$@"' sh "$@"; do
+            while [ -e /proc/5000 ]; do :; done
             echo 4999 > /proc/sys/kernel/ns_last_pid
         done"#;
     let mut shell = job::command("unshare");
