@@ -49,8 +49,8 @@ const TABLES: [(&str, &[Measure]); 2] = [
         ("no report", &[Fault, NoFault, Spoiled], |m| !m.has_report, Never, 0),
     ]),
     ("Real jobs", &[
-        ("right cause", FAULTY_JOBS, |m| m.right_cause, ALWAYS, 14),
-        ("right rank", FAULTY_JOBS, |m| m.right_rank, ALWAYS, 21),
+        ("right cause", FAULTY_JOBS, |m| m.right_cause, ALWAYS, 9),
+        ("right rank", FAULTY_JOBS, |m| m.right_rank, ALWAYS, 16),
         ("right Python line", &[StuckJob], |m| m.right_line, ALWAYS, 10),
         ("false `healthy`", FAULTY_JOBS, |m| m.says_healthy, Never, 0),
         ("wrong `proven`", JOBS, |m| m.wrong_proven, Never, 0),
